@@ -1,0 +1,80 @@
+"""Errors with a stable code. Only the gateway turns them into HTTP."""
+
+
+class CeleriacError(Exception):
+    """An error whose message is written for the user."""
+
+    code = "error"
+
+
+class ConfigError(CeleriacError):
+    """A setting, a manifest or the environment needs mending."""
+
+    code = "invalid_config"
+
+
+class InvalidInput(CeleriacError):
+    """Raised by a model for an input or a param that it can't use."""
+
+    code = "invalid_input"
+
+
+class InvalidRequest(CeleriacError):
+    code = "invalid_request"
+
+
+class TooLarge(CeleriacError):
+    code = "too_large"
+
+
+class IdempotencyConflict(CeleriacError):
+    code = "idempotency_conflict"
+
+    def __init__(self) -> None:
+        super().__init__("This Idempotency-Key was already used for a different request.")
+
+
+class UnknownModel(CeleriacError):
+    code = "unknown_model"
+
+    def __init__(self, model: str) -> None:
+        super().__init__(f"No model is named {model!r}.")
+
+
+class UnknownJob(CeleriacError):
+    code = "unknown_job"
+
+    def __init__(self, job_id: str) -> None:
+        super().__init__(f"No job has the id {job_id!r}.")
+
+
+class RetryLater(CeleriacError):
+    """The same request may succeed after `retry_after_s`."""
+
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class StoreUnavailable(RetryLater):
+    code = "store_unavailable"
+
+    def __init__(self, store: str = "Redis") -> None:
+        super().__init__(f"{store} can't be reached.", retry_after_s=1)
+
+
+class Refused(RetryLater):
+    """Admission turned a job away because of `limit`."""
+
+    def __init__(self, message: str, retry_after_s: float, limit: str, eta_s: float | None) -> None:
+        super().__init__(message, retry_after_s)
+        self.limit = limit
+        self.eta_s = eta_s
+
+
+class QueueFull(Refused):
+    code = "queue_full"
+
+
+class DeadlineUnreachable(Refused):
+    code = "deadline_unreachable"

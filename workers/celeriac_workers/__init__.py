@@ -1,0 +1,1 @@
+"""Celery workers, their replicas, and the keeper."""

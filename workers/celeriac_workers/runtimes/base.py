@@ -1,0 +1,117 @@
+"""The two shapes of a runtime: one call per batch, or jobs that join and leave between steps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Params = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a runtime is given to load a model."""
+
+    source: Path
+    """A local file or folder. Downloads are done by now."""
+    device: str = "cpu"
+    dtype: str = "auto"
+    max_batch_size: int = 32
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    input: Any
+    params: Params
+    """The job's params over the manifest's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    id: str
+    output: Any
+    batch_size: int
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    id: str
+    error: Exception
+
+
+Result = Answer | Failure
+
+
+@dataclass(frozen=True, slots=True)
+class Warned:
+    """Stands for an output of `Predictor.predict` whose job gets warnings."""
+
+    output: Any
+    warnings: Sequence[str]
+
+
+class Predictor(ABC):
+    """A loaded model that answers a batch in one call.
+
+    When a call raises, the caller splits the batch until the culprit is alone, so `predict`
+    may raise `InvalidInput` for a whole batch on account of one input.
+    """
+
+    examples: Sequence[Any] = ()
+    """Inputs for warm-up and planning, used when the manifest has none."""
+
+    def rows(self, input: Any) -> int:
+        """How much of `batch.max_size` this input takes. Never raises."""
+        return 1
+
+    @abstractmethod
+    def predict(self, inputs: list[Any], params: Params) -> Sequence[Any]:
+        """One output per input, in order."""
+
+
+class Engine(ABC):
+    """A loaded model that holds jobs across steps. Each joined job gets exactly one result.
+
+    An exception from `join` or `step` means that the process can't be trusted any more: it is
+    replaced, and the jobs are tried again one at a time.
+    """
+
+    examples: Sequence[Any] = ()
+    """Inputs for warm-up and planning, used when the manifest has none."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """The jobs that have joined and have no result yet."""
+
+    @abstractmethod
+    def room(self) -> int:
+        """How many more jobs may join now. At least 1 while the engine is empty."""
+
+    @abstractmethod
+    def join(self, requests: Sequence[Request]) -> list[Failure]:
+        """Take jobs in and do their one-off work. Returns those that were turned down."""
+
+    @abstractmethod
+    def step(self) -> list[Result]:
+        """Advance the jobs by one model call or decode step. Returns those that ended."""
+
+    @abstractmethod
+    def drop(self, job_id: str) -> None:
+        """Forget a job and free its place. An unknown id is ignored."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Recognise the allocation failures of Python, NumPy, torch and ONNX Runtime."""
+    text = str(error).lower()
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or any(
+            sign in text
+            for sign in ("cuda out of memory", "t allocate memory", "to allocate memory")
+        )
+    )
