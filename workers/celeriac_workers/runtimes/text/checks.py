@@ -1,0 +1,70 @@
+"""Checks of the JSON values in a job's params and a model's options."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from celeriac.errors import ConfigError, InvalidInput
+
+
+@dataclass(frozen=True)
+class Check:
+    expected: str
+    """Completes the sentence "It must be ..."."""
+    accepts: Callable[[Any], bool]
+
+
+BOOLEAN = Check("true or false", lambda value: isinstance(value, bool))
+STRING = Check("a string", lambda value: isinstance(value, str))
+
+
+def integer(low: int, high: int) -> Check:
+    return Check(
+        f"an integer from {low} to {high}",
+        lambda value: type(value) is int and low <= value <= high,
+    )
+
+
+def number(low: float, high: float) -> Check:
+    return Check(
+        f"a number from {low:g} to {high:g}",
+        lambda value: type(value) in (int, float) and low <= value <= high,
+    )
+
+
+def list_of(item: Check, longest: int) -> Check:
+    return Check(
+        f"a list of 1 to {longest} items, each {item.expected}",
+        lambda value: (
+            isinstance(value, list) and 0 < len(value) <= longest and all(map(item.accepts, value))
+        ),
+    )
+
+
+def checked_params(params: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
+    """The params that are not null. Raises `InvalidInput` for the first bad one."""
+    return _checked(params, checks, "param", InvalidInput)
+
+
+def checked_options(options: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
+    """The options that are not null. Raises `ConfigError` for the first bad one."""
+    return _checked(options, checks, "option", ConfigError)
+
+
+def _checked(
+    values: Mapping[str, Any], checks: Mapping[str, Check], noun: str, error: type[Exception]
+) -> dict[str, Any]:
+    for name, value in values.items():
+        if name not in checks:
+            shown = str(name)[:60]
+            raise error(f"Unknown {noun} {shown!r}. {_hint(shown, sorted(checks))}")
+        if value is not None and not checks[name].accepts(value):
+            raise error(f"The {noun} {name!r} must be {checks[name].expected}.")
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _hint(name: str, known: list[str]) -> str:
+    if nearest := get_close_matches(name, known, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"This model takes {', '.join(known) or 'none'}."

@@ -1,0 +1,101 @@
+"""Turn a job's input into token ids that the model can take."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from celeriac.errors import InvalidInput
+from celeriac_workers.runtimes.base import Warned
+from celeriac_workers.runtimes.text.checkpoint import Checkpoint
+from celeriac_workers.runtimes.text.checks import BOOLEAN, STRING, checked_options, integer
+
+EXAMPLES = (
+    "The harbour reopened on Monday after a week of storms.",
+    "The council has approved a new library beside the railway station. Building starts in "
+    "spring and should take two years, during which the old branch stays open.",
+)
+
+# The most that a model with relative positions may be set to read, and what it reads by default
+# when its tokenizer names no limit either.
+MAX_INPUT_TOKENS = 16_384
+DEFAULT_INPUT_TOKENS = 512
+
+# Tokenizing megabytes would stall every other job. Prose has about four characters a token, so a
+# cut at this many leaves more than the model can take.
+CHARACTERS_PER_TOKEN = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    tokens: list[int]
+    truncated: bool
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return ("input_truncated",) if self.truncated else ()
+
+    def with_warnings(self, output: Any) -> Any:
+        """The output as `Predictor.predict` returns it."""
+        return Warned(output, self.warnings) if self.warnings else output
+
+
+class Reader:
+    """Applies a model's options: `prefix`, `max_input_tokens` and `truncate`."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, options: Mapping[str, Any], trained_length: int | None = None
+    ) -> None:
+        self._tokenizer = checkpoint.tokenizer
+        self._vocabulary_size = checkpoint.vocabulary_size
+        shortest = self._tokenizer.num_special_tokens_to_add() + 1
+        longest = checkpoint.positions or MAX_INPUT_TOKENS
+        options = checked_options(
+            options,
+            {"prefix": STRING, "truncate": BOOLEAN, "max_input_tokens": integer(shortest, longest)},
+        )
+        self._prefix: str = options.get("prefix", "")
+        self._truncate: bool = options.get("truncate", True)
+        self._max_tokens: int = options.get("max_input_tokens") or _default_limit(
+            checkpoint.positions, trained_length or self._tokenizer.model_max_length
+        )
+
+    def read(self, input: Any, room: int | None = None) -> Prompt:
+        """`room` lowers the limit on tokens for this input."""
+        limit = self._max_tokens if room is None else min(room, self._max_tokens)
+        whole = text_of(input)
+        text = self._clip(whole, limit * CHARACTERS_PER_TOKEN)
+        tokens = self._tokenize(text, limit + 1)
+        truncated = len(tokens) > limit or len(text) < len(whole)
+        if truncated and not self._truncate:
+            raise InvalidInput(f"The input is too long: this model takes up to {limit} tokens.")
+        if len(tokens) > limit:
+            tokens = self._tokenize(text, limit)
+        if not tokens:
+            raise InvalidInput("The input is empty.")
+        if max(tokens) >= self._vocabulary_size:
+            raise InvalidInput("The input holds a special token that the model doesn't know.")
+        return Prompt(tokens, truncated)
+
+    def _clip(self, text: str, length: int) -> str:
+        return text[-length:] if self._tokenizer.truncation_side == "left" else text[:length]
+
+    def _tokenize(self, text: str, limit: int) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InvalidInput("The input is not valid Unicode: it has a lone surrogate.") from None
+        return list(self._tokenizer.encode(self._prefix + text, truncation=True, max_length=limit))
+
+
+def text_of(input: Any) -> str:
+    text = input.get("text") if isinstance(input, dict) else input
+    if not isinstance(text, str):
+        raise InvalidInput('The input must be a string, or an object with a string in "text".')
+    return text
+
+
+def _default_limit(positions: int | None, trained_length: int) -> int:
+    if positions is not None:
+        return min(positions, trained_length)
+    # A tokenizer without a limit reports an astronomical one.
+    return trained_length if trained_length <= MAX_INPUT_TOKENS else DEFAULT_INPUT_TOKENS
