@@ -78,3 +78,15 @@ class QueueFull(Refused):
 
 class DeadlineUnreachable(Refused):
     code = "deadline_unreachable"
+
+
+class JobFailed(CeleriacError):
+    """A job ended without an output. `code` is that of its `error`."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

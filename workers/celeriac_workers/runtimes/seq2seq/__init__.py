@@ -8,7 +8,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from celeriac_workers.runtimes.base import Engine, Predictor, Setup
 from celeriac_workers.runtimes.seq2seq.engine import Seq2SeqEngine
-from celeriac_workers.runtimes.seq2seq.network import NETWORKS
+from celeriac_workers.runtimes.seq2seq.families import NETWORKS
 from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
 from celeriac_workers.runtimes.text.generator import Generator
 from celeriac_workers.runtimes.text.memory import cache_capacity

@@ -83,9 +83,7 @@ class Batch:
         self._layout = self._layout or self._lay_out()
         tokens, positions = self._tensor([[it.tokens[-1] for it in self._rows], self._own.lengths])
         self._own.lengthen()
-        logits = self._network.decode(
-            tokens, positions, self._own.view(), self._cross.view(), self._layout
-        )
+        logits = self._network.decode(tokens, positions, self._own, self._cross, self._layout)
         if forks := advance(list(self._searches.values()), logits, self._end_tokens):
             self._own.copy([fork.source for fork in forks], [fork.target for fork in forks])
 
@@ -133,6 +131,7 @@ class Batch:
             job_rows=self._tensor([(slots * width)[:width] for slots in slots_by_job]),
             row_places=self._tensor(row_places),
             input_mask=torch.where(past_input, -math.inf, 0).to(self._network.dtype)[:, None, None],
+            input_reach=self._cross.reach(),
         )
 
     def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from celeriac_workers.runtimes.seq2seq.attention import Reach, cheapest_reach
+
 SHORTEST = 32
+# What one more attention call costs on a CPU, in bytes of cache that it could read meanwhile.
+CALL_COST_BYTES = 512 << 10
 
 
 def bucket(count: int) -> int:
@@ -49,6 +53,12 @@ class Cache:
     def view(self) -> Tensor:
         """The slots in use, as far as the longest."""
         return self._data[:, :, : len(self.lengths), :, : max(self.lengths)]
+
+    def reach(self) -> Reach:
+        if not self._data.is_cpu:
+            return Reach(max(self.lengths))
+        bytes_per_position = self.bytes_per_token // len(self._data)
+        return cheapest_reach(self.lengths, CALL_COST_BYTES // bytes_per_position)
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
         """Each target must be as long as its source."""

@@ -135,6 +135,8 @@ class Seq2SeqEngine(Engine):
         results: list[Result]
         try:
             outputs = self._generator.generate([job.prompt for job in jobs], jobs[0].decoding)
+        except InvalidInput as error:
+            results = [Failure(job.id, error) for job in jobs]
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

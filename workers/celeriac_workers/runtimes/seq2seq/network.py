@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import embedding
 
+from celeriac_workers.runtimes.seq2seq.attention import Reach, attend
 from celeriac_workers.runtimes.seq2seq.cache import Cache
-from celeriac_workers.runtimes.text.decoding import MAX_NEW_TOKENS
 
 Transform = Callable[[Tensor], Tensor]
 
@@ -51,6 +51,17 @@ class Layout:
     """Where each row is in the flattened `job_rows`."""
     input_mask: Tensor
     """Added to cross-attention's scores, to hide what lies past each job's input."""
+    input_reach: Reach
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    """Where each row stands in the self-attention cache, in one step."""
+
+    rows: Tensor
+    positions: Tensor
+    bias: Tensor
+    reach: Reach
 
 
 class Network(ABC):
@@ -85,19 +96,22 @@ class Network(ABC):
         cross.masked_fill_(padding, 0)
 
     def decode(
-        self, tokens: Tensor, positions: Tensor, own: Tensor, cross: Tensor, layout: Layout
+        self, tokens: Tensor, positions: Tensor, own: Cache, cross: Cache, layout: Layout
     ) -> Tensor:
-        """Each row's logits for its next token. `own` and `cross` are views of the two caches.
+        """Each row's logits for its next token. `own` must have room for `positions`.
 
-        It takes only tensors and never reads them back, so a CUDA graph can capture it.
+        It reads no tensor back from the device, so a CUDA graph can capture it.
         """
         rows = torch.arange(len(tokens), device=self.device)
-        distances = positions[:, None] - torch.arange(own.shape[4], device=self.device)
+        distances = positions[:, None] - torch.arange(max(own.lengths), device=self.device)
         bias = self._position_bias(distances).masked_fill(distances[:, None, None] < 0, -math.inf)
+        past = Past(rows, positions, bias, own.reach())
         hidden = self._embed(tokens, positions)
         with sdpa_kernel(KERNELS):
-            for layer, own_cache, cross_cache in zip(self.layers, own, cross, strict=True):
-                look_back = partial(self._look_back, layer.own, own_cache, rows, positions, bias)
+            for layer, own_cache, cross_cache in zip(
+                self.layers, own.view(), cross.view(), strict=True
+            ):
+                look_back = partial(self._look_back, layer.own, own_cache, past)
                 look_across = partial(self._look_across, layer.cross, cross_cache, layout)
                 hidden = self._block(hidden, layer.own.norm, look_back)
                 hidden = self._block(hidden, layer.cross.norm, look_across)
@@ -109,34 +123,21 @@ class Network(ABC):
             return hidden + transform(norm(hidden))
         return norm(hidden + transform(hidden))
 
-    def _look_back(
-        self,
-        attention: Attention,
-        cache: Tensor,
-        rows: Tensor,
-        positions: Tensor,
-        bias: Tensor,
-        hidden: Tensor,
-    ) -> Tensor:
-        keys, values = cache.unbind()
-        keys[rows, :, positions] = attention.key(hidden).view(-1, self.heads, self.head_size)
-        values[rows, :, positions] = attention.value(hidden).view(-1, self.heads, self.head_size)
-        queries = attention.query(hidden).view(-1, self.heads, 1, self.head_size)
-        mixed = scaled_dot_product_attention(
-            queries, keys, values, bias, scale=self.attention_scale
-        )
+    def _look_back(self, attention: Attention, cache: Tensor, past: Past, hidden: Tensor) -> Tensor:
+        by_head = (-1, self.heads, self.head_size)
+        cache[0, past.rows, :, past.positions] = attention.key(hidden).view(by_head)
+        cache[1, past.rows, :, past.positions] = attention.value(hidden).view(by_head)
+        queries = attention.query(hidden).view(by_head).unsqueeze(2)
+        mixed = attend(queries, cache, past.bias, past.reach, self.attention_scale)
         return attention.output(mixed.flatten(1))
 
     def _look_across(
         self, attention: Attention, cache: Tensor, layout: Layout, hidden: Tensor
     ) -> Tensor:
-        keys, values = cache.unbind()
-        queries = self._split_heads(attention.query(hidden)[layout.job_rows])
-        mixed = scaled_dot_product_attention(
-            queries, keys, values, layout.input_mask, scale=self.attention_scale
-        )
+        queries = self._split_heads(embedding(layout.job_rows, attention.query(hidden)))
+        mixed = attend(queries, cache, layout.input_mask, layout.input_reach, self.attention_scale)
         by_place = mixed.transpose(1, 2).reshape(-1, self.heads * self.head_size)
-        return attention.output(by_place.index_select(0, layout.row_places))
+        return attention.output(embedding(layout.row_places, by_place))
 
     def _split_heads(self, hidden: Tensor) -> Tensor:
         return hidden.view(len(hidden), -1, self.heads, self.head_size).transpose(1, 2)
@@ -150,92 +151,3 @@ class Network(ABC):
 
     @abstractmethod
     def _logits(self, hidden: Tensor) -> Tensor: ...
-
-
-class T5(Network):
-    attention_scale = 1.0
-    norms_first = True
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        config, self._decoder = model.config, model.decoder
-        self.heads, self.head_size = config.num_heads, config.d_kv
-        self.layers = [self._layer(*block.layer) for block in self._decoder.block]
-        scaled = getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
-        self._output_scale = config.d_model**-0.5 if scaled else 1.0
-        # The bias depends on distance alone, and query n is at distance n from the first key.
-        first_attention = self._decoder.block[0].layer[0].SelfAttention
-        self._bias_by_distance: Tensor = first_attention.compute_bias(MAX_NEW_TOKENS, 1)[0, :, :, 0]
-
-    @staticmethod
-    def _layer(own: Any, cross: Any, dense: Any) -> Layer:
-        def attention(norm: Transform, module: Any) -> Attention:
-            return Attention(norm, module.q, module.k, module.v, module.o)
-
-        return Layer(
-            attention(own.layer_norm, own.SelfAttention),
-            attention(cross.layer_norm, cross.EncDecAttention),
-            dense.layer_norm,
-            dense.DenseReluDense,
-        )
-
-    def _position_bias(self, distances: Tensor) -> Tensor:
-        by_head = self._bias_by_distance[:, distances.clamp(min=0)]
-        return by_head.transpose(0, 1).contiguous()[:, :, None]
-
-    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        embedded: Tensor = self._decoder.embed_tokens(tokens)
-        return embedded
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        hidden = self._decoder.final_layer_norm(hidden) * self._output_scale
-        logits: Tensor = self._model.lm_head(hidden)
-        return logits
-
-
-class Bart(Network):
-    norms_first = False
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self._decoder = model.get_decoder()
-        self.heads = model.config.decoder_attention_heads
-        self.head_size = model.config.d_model // self.heads
-        self.attention_scale = self.head_size**-0.5
-        self.layers = [self._layer(layer) for layer in self._decoder.layers]
-
-    @staticmethod
-    def _layer(layer: Any) -> Layer:
-        def attention(norm: Transform, module: Any) -> Attention:
-            return Attention(norm, module.q_proj, module.k_proj, module.v_proj, module.out_proj)
-
-        return Layer(
-            attention(layer.self_attn_layer_norm, layer.self_attn),
-            attention(layer.encoder_attn_layer_norm, layer.encoder_attn),
-            layer.final_layer_norm,
-            lambda hidden: layer.fc2(layer.activation_fn(layer.fc1(hidden))),
-        )
-
-    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        table = self._decoder.embed_positions
-        hidden = self._decoder.embed_tokens(tokens) + table.weight[positions + table.offset]
-        embedded: Tensor = self._decoder.layernorm_embedding(hidden)
-        return embedded
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._model.lm_head(hidden)
-        return logits.add_(self._model.final_logits_bias)
-
-
-class Pegasus(Bart):
-    norms_first = True
-
-    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        words: Tensor = self._decoder.embed_tokens(tokens) * self._decoder.embed_scale
-        return words.add_(self._decoder.embed_positions.weight[positions])
-
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return super()._logits(self._decoder.layer_norm(hidden))
-
-
-NETWORKS: dict[str, Callable[[Any], Network]] = {"t5": T5, "bart": Bart, "pegasus": Pegasus}

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import Params, Predictor
 from celeriac_workers.runtimes.text.checkpoint import Checkpoint
 from celeriac_workers.runtimes.text.decoding import FIELDS, Decoding, Decodings
 from celeriac_workers.runtimes.text.memory import cache_capacity
-from celeriac_workers.runtimes.text.padding import BatchLimits, batches_by_length, pad
+from celeriac_workers.runtimes.text.padding import ALONE, BatchLimits, batches_by_length, pad
 from celeriac_workers.runtimes.text.reader import EXAMPLES, Prompt, Reader
 
 # A further call repeats every decode step, so it is worth much padding to avoid.
@@ -80,13 +81,17 @@ class Generator(Predictor):
         """Make one call of a plan."""
         device = self._model.device
         inputs = pad([it.tokens for it in prompts], self._filler, device, not self._has_encoder)
-        with _seeded(decoding.seed, device):
-            generated = self._model.generate(
-                **inputs,
-                **_arguments(decoding),
-                pad_token_id=self._filler,
-                return_dict_in_generate=False,
-            )
+        try:
+            with _seeded(decoding.seed, device):
+                generated = self._model.generate(
+                    **inputs,
+                    **_arguments(decoding),
+                    logits_processor=[_leave_a_choice] if decoding.do_sample else None,
+                    pad_token_id=self._filler,
+                    return_dict_in_generate=False,
+                )
+        except ValueError as error:
+            raise InvalidInput(f"transformers refused these params: {error}") from error
         first_new = 1 if self._has_encoder else inputs["input_ids"].shape[1]
         by_prompt = generated[:, first_new:].unflatten(0, (len(prompts), -1))
         return [self.decodings.output(sequences, decoding) for sequences in by_prompt.tolist()]
@@ -100,7 +105,7 @@ class Generator(Predictor):
     def _limits(self, decoding: Decoding) -> BatchLimits:
         if decoding.do_sample and decoding.seed is not None:
             # A call has one stream of random numbers, so a seeded job goes alone.
-            return BatchLimits(tokens=0, padding=0)
+            return ALONE
         # These settings look at the input's tokens, and would take padding for text.
         sees_padding = bool(READ_THE_INPUT & decoding.extras.keys()) or (
             not self._has_encoder
@@ -127,6 +132,12 @@ def _arguments(decoding: Decoding) -> dict[str, Any]:
         unused |= BEAM_SETTINGS
     settings = {name: getattr(decoding, name) for name in FIELDS} | dict(decoding.extras)
     return {name: value for name, value in settings.items() if name not in unused}
+
+
+def _leave_a_choice(tokens: Tensor, scores: Tensor) -> Tensor:
+    """Params can ban every token, and sampling from none would break a GPU's context."""
+    has_choice = scores.amax(-1, keepdim=True) > -torch.inf
+    return scores.masked_fill(~has_choice, 0)
 
 
 def _cache_bytes_per_token(model: Any) -> int:

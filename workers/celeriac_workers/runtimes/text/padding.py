@@ -18,6 +18,7 @@ class BatchLimits:
 # A CPU is busy with a few hundred tokens and pays in full for padding. A GPU pays for calls.
 CPU_LIMITS = BatchLimits(tokens=1024, padding=32)
 GPU_LIMITS = BatchLimits(tokens=16_384, padding=4096)
+ALONE = BatchLimits(tokens=0, padding=0)
 
 
 def batches_by_length(lengths: Sequence[int], limits: BatchLimits) -> list[list[int]]:
@@ -54,9 +55,11 @@ def pad(
 
 
 def encoder_batches(
-    sequences: Sequence[list[int]], filler: int | None, device: torch.device
+    sequences: Sequence[list[int]], filler: int | None, device: torch.device, alone: bool = False
 ) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
     """Each batch's indexes into `sequences`, with its padded tensors."""
     limits = CPU_LIMITS if device.type == "cpu" else GPU_LIMITS
-    for indexes in batches_by_length([len(tokens) for tokens in sequences], limits):
+    for indexes in batches_by_length(
+        [len(tokens) for tokens in sequences], ALONE if alone else limits
+    ):
         yield indexes, pad([sequences[index] for index in indexes], filler or 0, device)

@@ -1,112 +1,106 @@
-"""Linear layers whose weights are laid out for oneDNN once, instead of at every call.
+"""Give a model on a CPU the fastest kernels that leave its answers unchanged.
 
-The operators are private to torch and don't help on every CPU, so each load probes them.
+The packed operators are private to torch, and which one wins depends on the CPU, so each load
+probes them.
 """
 
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+
+from celeriac_workers.runtimes.text.kernels import (
+    MklLinear,
+    OneDnnLinear,
+    PackedLinear,
+    is_linear,
+    stand_in,
+)
 
 logger = logging.getLogger(__name__)
 
 # The rows that a layer sees in a decode step and in an encoder's batch.
-DECODER_ROWS = 16
-ENCODER_ROWS = 256
+DECODER_ROWS = 24
+ENCODER_ROWS = 96
 
 PROBED_LAYERS = 6
-PROBE_ROUNDS = 4
+PROBE_ROUNDS = 6
 TOLERANCE = 1e-3
 
 
-class PackedLinear(nn.Module):
-    def __init__(self, layer: nn.Linear | Conv1D, rows: int) -> None:
-        super().__init__()
-        # GPT-2's Conv1D is a linear layer that stores its weight transposed.
-        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-        self.out_features, self.in_features = weight.shape
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), rows)
-        self.bias = None if layer.bias is None else layer.bias.detach().clone()
-        self._linear = torch.ops.mkldnn._linear_pointwise.default
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        output: Tensor = self._linear(hidden, self.weight, self.bias, "none", [], "")
-        return output
-
-
 @torch.no_grad()
-def prepack(model: Any, rows: int) -> bool:
-    """Pack a transformers model's linear layers if that is faster and changes no answer."""
+def prepack(model: Any, rows: int) -> None:
     if model.device.type != "cpu" or model.dtype != torch.float32:
-        return False
-    layers = linear_layers(model)
-    try:
-        packed = _packing_is_faster(list(layers.values()), rows) and pack_if_equal(model, rows)
-    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-        # This torch lacks the operators, or the model reads a layer's weight itself.
-        logger.info("Prepacking failed: %s", error)
-        packed = False
-    logger.info("Using %s linear layers.", "prepacked" if packed else "stock")
-    return packed
+        return
+    layers = [layer for layer in model.modules() if is_linear(layer)]
+    # Layers repeat block by block, so a run from the middle stands for them all.
+    for kernel in _fastest_first(layers[len(layers) // 2 :][:PROBED_LAYERS], rows):
+        if swap_if_equal(model, kernel):
+            logger.info("Linear layers: %s.", kernel.__name__ if kernel else "torch's own")
+            return
 
 
 @torch.no_grad()
-def pack_if_equal(model: Any, rows: int) -> bool:
-    """Pack every linear layer, and undo that unless the model's output stays the same."""
-    layers = linear_layers(model)
+def swap_if_equal(model: Any, kernel: type[PackedLinear] | None) -> bool:
+    """Swap in every stand-in, and undo that unless the model's output stays the same."""
     expected = _sample_output(model)
-    equal = False
+    originals = {}
     try:
-        for name, layer in layers.items():
-            model.set_submodule(name, PackedLinear(layer, rows))
-        error = (_sample_output(model) - expected).abs().max()
-        equal = bool(error <= TOLERANCE * expected.abs().max())
-    finally:
-        if not equal:
-            for name, layer in layers.items():
-                model.set_submodule(name, layer)
-    return equal
-
-
-def linear_layers(model: nn.Module) -> dict[str, Any]:
-    # A subclass may compute something else.
-    return {name: it for name, it in model.named_modules() if type(it) in (nn.Linear, Conv1D)}
+        for name, layer in list(model.named_modules()):
+            if (faster := stand_in(layer, kernel)) is not None:
+                originals[name] = layer
+                model.set_submodule(name, faster)
+        if (_sample_output(model) - expected).abs().max() <= TOLERANCE * expected.abs().max():
+            return True
+    except Exception as error:
+        # The stock layers have just run, so whatever went wrong, they are the way out.
+        logger.info("This model can't use %s: %s", kernel, error)
+    for name, layer in originals.items():
+        model.set_submodule(name, layer)
+    return False
 
 
 def _sample_output(model: Any) -> Tensor:
-    tokens = torch.arange(3, 9)[None]
+    # BART's and T5's classifiers read the end token, and raise without one.
+    end = getattr(model.config, "eos_token_id", None)
+    tokens = torch.tensor([[3, 4, 5, 6, 7, end if isinstance(end, int) else 8]])
     inputs = {"input_ids": tokens}
-    if model.config.is_encoder_decoder:
+    if model.config.is_encoder_decoder and hasattr(model.base_model, "decoder"):
         inputs["decoder_input_ids"] = tokens
     output: Tensor = model(**inputs)[0]
     return output
 
 
-def _packing_is_faster(layers: Sequence[Any], rows: int) -> bool:
-    # Layers repeat block by block, so a run from the middle stands for them all.
-    stock = layers[len(layers) // 2 :][:PROBED_LAYERS]
+def _fastest_first(stock: Sequence[Any], rows: int) -> list[type[PackedLinear] | None]:
+    """None stands for the stock layers."""
     threads = torch.get_num_threads()
     # Threads that wait for each other on a busy machine would time the scheduler instead.
     torch.set_num_threads(1)
     try:
-        packed = [PackedLinear(layer, rows) for layer in stock]
-        inputs = [torch.ones(rows, layer.in_features) for layer in packed]
-        best_s = _best_times(list(zip([*stock, *packed], inputs * 2, strict=True)))
+        rivals: dict[type[PackedLinear] | None, Sequence[nn.Module]] = {None: stock}
+        inputs: list[Tensor] = []
+        for kernel in (OneDnnLinear, MklLinear):
+            with suppress(AttributeError, RuntimeError):  # This build of torch lacks it.
+                packed = [kernel(layer) for layer in stock]
+                inputs = [torch.ones(rows, layer.in_features) for layer in packed]
+                _run_s(packed[0], inputs[0])
+                rivals[kernel] = packed
+        best_s = {name: [math.inf] * len(inputs) for name in rivals}
+        for _ in range(PROBE_ROUNDS):
+            for index, hidden in enumerate(inputs):
+                for name, layers in rivals.items():
+                    best_s[name][index] = min(best_s[name][index], _run_s(layers[index], hidden))
     finally:
         torch.set_num_threads(threads)
-    return sum(best_s[len(stock) :]) < sum(best_s[: len(stock)])
+    return sorted(rivals, key=lambda name: sum(best_s[name]))
 
 
-def _best_times(calls: Sequence[tuple[Callable[[Tensor], Tensor], Tensor]]) -> list[float]:
-    best_s = [math.inf] * len(calls)
-    for _ in range(PROBE_ROUNDS):
-        for index, (layer, hidden) in enumerate(calls):
-            started = time.perf_counter()
-            layer(hidden)
-            best_s[index] = min(best_s[index], time.perf_counter() - started)
-    return best_s
+def _run_s(layer: nn.Module, hidden: Tensor) -> float:
+    started = time.perf_counter()
+    layer(hidden)
+    return time.perf_counter() - started

@@ -43,9 +43,14 @@ class Reader:
     """Applies a model's options: `prefix`, `max_input_tokens` and `truncate`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, options: Mapping[str, Any], trained_length: int | None = None
+        self,
+        checkpoint: Checkpoint,
+        options: Mapping[str, Any],
+        trained_length: int | None = None,
+        lower_case: bool = False,
     ) -> None:
         self._tokenizer = checkpoint.tokenizer
+        self._lower_case = lower_case
         self._vocabulary_size = checkpoint.vocabulary_size
         shortest = self._tokenizer.num_special_tokens_to_add() + 1
         longest = checkpoint.positions or MAX_INPUT_TOKENS
@@ -84,7 +89,9 @@ class Reader:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidInput("The input is not valid Unicode: it has a lone surrogate.") from None
-        return list(self._tokenizer.encode(self._prefix + text, truncation=True, max_length=limit))
+        text = self._prefix + text
+        text = text.lower() if self._lower_case else text
+        return list(self._tokenizer.encode(text, truncation=True, max_length=limit))
 
 
 def text_of(input: Any) -> str:

@@ -1,0 +1,56 @@
+"""The documents that routes answer with, besides a job and a problem."""
+
+from typing import Any
+
+import msgspec
+from fastapi import Response
+
+from celeriac.fleet import ModelState
+from celeriac.jobs import Job
+
+
+class JobPage(msgspec.Struct):
+    """Ended jobs, newest first. Pass `next` as `cursor` for the page after."""
+
+    jobs: list[Job]
+    next: str | None
+
+
+class ModelList(msgspec.Struct):
+    models: list[str]
+
+
+class ReplicaStatus(msgspec.Struct):
+    worker: str
+    pid: int
+    device: str
+    state: ModelState
+    model_version: str | None
+    error: str | None
+
+
+class ModelStatus(msgspec.Struct):
+    """A model is ready once one of its replicas is. It accepts jobs either way."""
+
+    name: str
+    runtime: str
+    ready: bool
+    queued: int
+    running: int
+    oldest_s: float | None
+    eta_s: float | None
+    replicas: list[ReplicaStatus]
+
+
+class Canceled(msgspec.Struct):
+    canceled: int
+
+
+class Health(msgspec.Struct):
+    status: str
+
+
+def json_response(
+    document: Any, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(document), status, headers, "application/json")

@@ -1,0 +1,97 @@
+"""Reads requests by hand: FastAPI's body models cost as much as the rest of a job's path."""
+
+import re
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import Request
+
+from celeriac.desk.tickets import Submission
+from celeriac.errors import InvalidRequest, TooLarge
+from celeriac.jobs import Priority
+from celeriac.manifest import MAX_DEADLINE_S
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_WAIT_S = 300
+_MAX_IDEMPOTENCY_KEY_LENGTH = 255
+_PREFER_WAIT = re.compile(
+    r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,9}(?:\.[0-9]+)?)"?\s*(?:[,;]|$)', re.IGNORECASE
+)
+
+
+class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """A job to queue. Only `input` is required."""
+
+    input: msgspec.Raw
+    params: dict[str, Any] | None = None
+    priority: Priority | None = None
+    deadline_s: Annotated[float, msgspec.Meta(gt=0, le=MAX_DEADLINE_S)] | None = None
+    webhook: Annotated[str, msgspec.Meta(max_length=2048)] | None = None
+
+
+_job_decoder = msgspec.json.Decoder(JobRequest)
+
+
+async def read_body(request: Request) -> bytes:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise _too_large()
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        size += len(chunk)
+        if size > MAX_BODY_BYTES:
+            raise _too_large()
+    return b"".join(chunks)
+
+
+def parse_json(body: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
+    try:
+        return decoder.decode(body.decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The body can't be read: {error}") from None
+
+
+async def read_submission(request: Request) -> Submission:
+    job: JobRequest = parse_json(await read_body(request), _job_decoder)
+    return Submission(
+        model=request.path_params["model"],
+        input=job.input,
+        params=job.params or {},
+        priority=job.priority or "normal",
+        deadline_s=job.deadline_s,
+        webhook=job.webhook,
+        idempotency_key=_idempotency_key(request),
+    )
+
+
+def wait_s_of(request: Request, default: float) -> float:
+    text = request.query_params.get("wait_s") if request.scope["query_string"] else None
+    try:
+        wait_s = default if text is None else float(text)
+    except ValueError:
+        wait_s = -1
+    if not 0 <= wait_s <= MAX_WAIT_S:
+        raise InvalidRequest(f"wait_s must be a number of seconds from 0 to {MAX_WAIT_S}.")
+    return wait_s
+
+
+def preferred_wait_s(request: Request) -> float | None:
+    """The `wait` of RFC 7240. A preference is a wish, so one that is too long is cut."""
+    preference = _PREFER_WAIT.search(",".join(request.headers.getlist("prefer")))
+    return min(float(preference[1]), MAX_WAIT_S) if preference else None
+
+
+def _idempotency_key(request: Request) -> str | None:
+    header = request.headers.get("idempotency-key")
+    if header is None:
+        return None
+    key = header.strip('"')
+    if not 0 < len(key) <= _MAX_IDEMPOTENCY_KEY_LENGTH:
+        raise InvalidRequest(
+            f"Idempotency-Key must have 1 to {_MAX_IDEMPOTENCY_KEY_LENGTH} characters."
+        )
+    return key
+
+
+def _too_large() -> TooLarge:
+    return TooLarge(f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")

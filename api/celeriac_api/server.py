@@ -1,0 +1,70 @@
+"""Runs the gateway on uvicorn."""
+
+import gc
+import logging
+import resource
+import socket
+from contextlib import suppress
+
+import uvicorn
+
+from celeriac.repository import read_repository
+from celeriac.settings import Settings
+from celeriac.store import registry
+from celeriac.store.connection import Store, await_redis
+from celeriac_api.app import create_app
+from celeriac_api.gateway import Gateway
+
+log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, gateway: Gateway) -> None:
+        config = uvicorn.Config(
+            create_app(gateway),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=4096,
+            # Longer than load balancers keep a connection, so that it is they who close it.
+            timeout_keep_alive=75,
+            timeout_graceful_shutdown=10,
+        )
+        super().__init__(config)
+        self._gateway = gateway
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        # Full collections over the imported modules would set the tail latency.
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 100)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._gateway.desk.release_waiters()
+        await super().shutdown(sockets)
+
+
+def run_gateway(settings: Settings, listener: socket.socket) -> None:
+    gateway = Gateway(settings)
+    store = Store(settings.redis)
+    await_redis(store)
+    if settings.source:
+        repository = read_repository(settings.source)
+        for problem in repository.broken.values():
+            log.error("%s", problem)
+        store.run(
+            registry.register(
+                entry.spec(settings.result_ttl_s) for entry in repository.models.values()
+            )
+        )
+    store.redis.close()
+    _allow_many_connections()
+    _Server(gateway).run([listener])
+
+
+def _allow_many_connections() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65536 if hard_limit == resource.RLIM_INFINITY else hard_limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))

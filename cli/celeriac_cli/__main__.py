@@ -1,0 +1,3 @@
+from celeriac_cli.main import main
+
+main()

@@ -1,0 +1,32 @@
+"""`celeriac check`."""
+
+import json
+
+from typer import Exit, echo
+
+from celeriac_cli.commands import options
+
+
+def check(source: options.Source = None, as_json: options.AsJson = False) -> None:
+    """Validate a repository's manifests, without loading a model."""
+    from celeriac.repository import read_repository
+    from celeriac.settings import load_settings
+
+    source = load_settings(source=source).repository
+    repository = read_repository(source)
+    problems = [line for problem in repository.broken.values() for line in problem.splitlines()]
+    if not repository.models and not problems:
+        problems.append(f"{source}: no folder in it has a model.yaml or a model-settings.json")
+
+    if as_json:
+        models = {
+            name: entry.manifest.model_dump(mode="json")
+            for name, entry in repository.models.items()
+        }
+        echo(json.dumps({"models": models, "problems": problems}, indent=2))
+    else:
+        for name, entry in repository.models.items():
+            echo(f"ok  {name} ({entry.manifest.runtime}, {entry.manifest.source})")
+        for problem in problems:
+            echo(problem, err=True)
+    raise Exit(1 if problems else 0)

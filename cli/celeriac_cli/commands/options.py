@@ -1,0 +1,35 @@
+"""Flags that several commands take. A flag that is left out falls back on its variable."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Source = Annotated[
+    str | None,
+    Argument(
+        metavar="[SOURCE]",
+        help="A model repository, one model's folder, or a Hugging Face id. [default: models]",
+    ),
+]
+Host = Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")]
+Port = Annotated[int | None, Option(help="The gateway's port. [default: 8000]")]
+FlowerPort = Annotated[int | None, Option("--flower-port", help="Flower's port. [default: 5555]")]
+StateDir = Annotated[
+    Path | None, Option(help="Where queues and history are kept. [default: .celeriac]")
+]
+RedisUrl = Annotated[
+    str | None, Option(help="redis:// or rediss://. [default: the state folder's own]")
+]
+DatabaseUrl = Annotated[
+    str | None, Option(help="postgresql:// or sqlite:///. [default: in the state folder]")
+]
+MemoryBudget = Annotated[
+    str | None,
+    Option(help="For models that share processes, such as 4GiB. [default: half the memory]"),
+]
+Reload = Annotated[
+    bool, Option("--reload", help="Follow changes in the repository, as SIGHUP does once.")
+]
+Models = Annotated[str | None, Option(help="Serve only these, separated by commas.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

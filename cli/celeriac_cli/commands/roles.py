@@ -1,0 +1,160 @@
+"""The commands that run Celeriac: everything at once, or one role each."""
+
+import os
+import signal
+import socket
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Exit, Option
+
+from celeriac_cli.commands import options
+
+if TYPE_CHECKING:
+    from celeriac.settings import Settings
+
+SUPERVISED = "CELERIAC_SUPERVISED"
+"""Set by `serve` for its children, which must not outlive it."""
+
+
+def serve(
+    source: options.Source = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    flower_port: options.FlowerPort = None,
+    no_flower: Annotated[bool, Option("--no-flower", help="Don't start Flower.")] = False,
+    state_dir: options.StateDir = None,
+    redis_url: options.RedisUrl = None,
+    database_url: options.DatabaseUrl = None,
+    durability: Annotated[
+        str | None,
+        Option(metavar="process|disk", help="What the private Redis survives. [default: process]"),
+    ] = None,
+    memory_budget: options.MemoryBudget = None,
+    gateways: Annotated[
+        int | None, Option(help="Gateway processes on the one port. [default: 1]")
+    ] = None,
+    reload: options.Reload = False,
+) -> None:
+    """Run everything on this machine: Redis, gateway, worker, keeper and Flower."""
+    from celeriac_cli.serving.serve import Serve
+
+    settings = _begin(
+        "serve",
+        source=source,
+        host=host,
+        http_port=port,
+        flower_http_port=flower_port,
+        flower=False if no_flower else None,
+        state_dir=state_dir,
+        redis_url=redis_url,
+        database_url=database_url,
+        durability=durability,
+        memory_budget=memory_budget,
+        gateways=gateways,
+        reload=reload or None,
+    )
+    Serve(settings).run()
+
+
+def gateway(
+    source: options.Source = None,
+    host: options.Host = None,
+    port: options.Port = None,
+    state_dir: options.StateDir = None,
+    redis_url: options.RedisUrl = None,
+    database_url: options.DatabaseUrl = None,
+    fd: Annotated[int | None, Option(hidden=True)] = None,
+) -> None:
+    """Run the HTTP gateway. With a SOURCE, it takes its jobs before any worker is up."""
+    settings = _begin(
+        "gateway",
+        source=source,
+        host=host,
+        http_port=port,
+        state_dir=state_dir,
+        redis_url=redis_url,
+        database_url=database_url,
+    )
+    from celeriac_api.server import run_gateway
+    from celeriac_cli.serving.ports import listen
+
+    run_gateway(
+        settings,
+        socket.socket(fileno=fd) if fd else listen(settings.host, settings.http_port, "--port"),
+    )
+
+
+def worker(
+    source: options.Source = None,
+    models: options.Models = None,
+    state_dir: options.StateDir = None,
+    redis_url: options.RedisUrl = None,
+    memory_budget: options.MemoryBudget = None,
+    reload: options.Reload = False,
+) -> None:
+    """Run a Celery worker and its replicas."""
+    # Until the pool takes it over, a request to reload must not end the process.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    settings = _begin(
+        "worker",
+        source=source,
+        models=models,
+        state_dir=state_dir,
+        redis_url=redis_url,
+        memory_budget=memory_budget,
+        reload=reload or None,
+    )
+    from celeriac_workers.bridge.roles import run_worker
+
+    # The pool reads the variables, as it must under `celery worker`.
+    os.environ.update(settings.environment())
+    raise Exit(run_worker(settings))
+
+
+def keeper(
+    state_dir: options.StateDir = None,
+    redis_url: options.RedisUrl = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Run the keeper: history, webhooks, expiry and retention."""
+    settings = _begin("keeper", state_dir=state_dir, redis_url=redis_url, database_url=database_url)
+    from celeriac_workers.keeper.main import run_keeper
+
+    run_keeper(settings)
+
+
+def flower(
+    host: options.Host = None,
+    port: Annotated[int | None, Option("--port", "--flower-port", help="[default: 5555]")] = None,
+    state_dir: options.StateDir = None,
+    redis_url: options.RedisUrl = None,
+) -> None:
+    """Run Flower."""
+    settings = _begin(
+        "flower", host=host, flower_http_port=port, state_dir=state_dir, redis_url=redis_url
+    )
+    from celeriac_cli.serving.ports import listen
+    from celeriac_workers.bridge.roles import run_flower
+
+    listen(settings.host, settings.flower_http_port, "--flower-port").close()
+    run_flower(settings)
+
+
+def migrate(state_dir: options.StateDir = None, database_url: options.DatabaseUrl = None) -> None:
+    """Bring the database's tables up to date."""
+    settings = _begin("migrate", state_dir=state_dir, database_url=database_url)
+    from celeriac.sql.database import Database
+
+    Database(settings.database).migrate()
+
+
+def _begin(role: str, **flags: Any) -> "Settings":
+    from celeriac.logs import configure_logging
+    from celeriac.processes import die_with_parent
+    from celeriac.settings import load_settings
+
+    if os.environ.pop(SUPERVISED, None):
+        die_with_parent()
+    settings = load_settings(**flags)
+    configure_logging(role, settings.log_level)
+    return settings

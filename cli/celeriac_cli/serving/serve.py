@@ -1,0 +1,154 @@
+"""Starts every role, keeps them running, and stops them in order."""
+
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Iterable
+from functools import partial
+
+from celeriac.errors import ConfigError, StoreUnavailable
+from celeriac.processes import die_with_parent, python_command
+from celeriac.repository import Repository, read_repository
+from celeriac.settings import Settings
+from celeriac.store import registry
+from celeriac.store.connection import Store
+from celeriac_cli.commands.roles import SUPERVISED
+from celeriac_cli.serving.banner import Banner
+from celeriac_cli.serving.children import Child
+from celeriac_cli.serving.ports import listen
+from celeriac_cli.serving.state import StateFolder
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_STOP_S = 12.0
+
+
+class Serve:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._children: list[Child] = []
+        self._interrupts = 0
+
+    def run(self) -> None:
+        settings = self._settings
+        repository = _usable_repository(settings.repository)
+        listener = listen(settings.host, settings.http_port, "--port")
+        if settings.flower:
+            listen(settings.host, settings.flower_http_port, "--flower-port").close()
+        state = StateFolder(settings.state_dir)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._interrupt)
+        signal.signal(signal.SIGHUP, lambda *_: self._signal(["worker"], signal.SIGHUP))
+
+        try:
+            store = self._open_redis(state, repository)
+            if self._interrupts:
+                return
+            self._start_roles(state, listener.fileno())
+            banner = Banner(self._settings, repository, store)
+            while not self._interrupts:
+                for child in self._children:
+                    child.keep_alive()
+                banner.show_when_ready()
+                time.sleep(_POLL_S)
+        finally:
+            listener.close()
+            # Waiters get their answers while the worker finishes, and Redis goes last.
+            self._stop(["worker", "flower"], settings.drain_s + 5)
+            self._stop(["gateway", "keeper"], _STOP_S)
+            self._stop(["Redis"], _STOP_S)
+
+    def _open_redis(self, state: StateFolder, repository: Repository) -> Store:
+        url, redis = self._settings.redis_url, None
+        if url is None:
+            command, url = state.private_redis(self._settings.durability)
+            redis = Child(
+                "Redis",
+                command,
+                cwd=state.path,
+                preexec_fn=partial(die_with_parent, signal.SIGTERM),
+            )
+            self._children.append(redis)
+        store = Store(url)
+        while not self._interrupts:
+            try:
+                store.inspect()
+                break
+            except StoreUnavailable as error:
+                if redis is None:
+                    raise ConfigError(
+                        f"Redis can't be reached at --redis-url: {error.__cause__}"
+                    ) from None
+                if not redis.is_alive():
+                    raise ConfigError(
+                        f"Redis did not start. See {state.path / 'redis.log'}."
+                    ) from None
+                time.sleep(_POLL_S)
+        else:
+            return store
+
+        # Others may serve models through a shared Redis, but not through the private one.
+        known = store.run(registry.survey()).specs.keys() if redis else set()
+        gone = known - repository.models.keys() - repository.broken.keys()
+        specs = [entry.spec(self._settings.result_ttl_s) for entry in repository.models.values()]
+        store.run(registry.register(specs, gone))
+        state.write("redis.url", url)
+        self._settings = self._settings.model_copy(update={"redis_url": url})
+        return store
+
+    def _start_roles(self, state: StateFolder, listener_fd: int) -> None:
+        secret = self._settings.webhook_secret or state.webhook_secret()
+        settings = self._settings.model_copy(update={"webhook_secret": secret})
+        environment = dict(os.environ) | settings.environment() | {SUPERVISED: "1"}
+        command = partial(python_command, "celeriac_cli")
+        self._children.append(Child("worker", command("worker"), env=environment))
+        # In a process of its own, so that this one stays small.
+        if subprocess.run(command("migrate"), env=environment).returncode and not self._interrupts:
+            raise ConfigError("The database could not be migrated.")
+        # A restarted gateway must not bring back models that have been removed since.
+        environment = environment | {"CELERIAC_SOURCE": ""}
+        for _ in range(settings.gateways):
+            self._children.append(
+                Child(
+                    "gateway",
+                    command("gateway", "--fd", listener_fd),
+                    env=environment,
+                    pass_fds=[listener_fd],
+                )
+            )
+        for role in ["keeper", "flower"] if settings.flower else ["keeper"]:
+            self._children.append(Child(role, command(role), env=environment))
+
+    def _interrupt(self, *_: object) -> None:
+        self._interrupts += 1
+
+    def _signal(self, names: Iterable[str], number: signal.Signals) -> list[Child]:
+        children = [child for child in self._children if child.name in names]
+        for child in children:
+            child.signal(number)
+        return children
+
+    def _stop(self, names: list[str], within_s: float) -> None:
+        """A second Ctrl-C ends the wait. Nothing is lost by that: leases bring the jobs back."""
+        children, give_up_at = self._signal(names, signal.SIGTERM), time.monotonic() + within_s
+        while (
+            any(child.is_alive() for child in children)
+            and time.monotonic() < give_up_at
+            and self._interrupts < 2
+        ):
+            time.sleep(_POLL_S)
+        for child in children:
+            child.kill()
+
+
+def _usable_repository(source: str) -> Repository:
+    repository = read_repository(source)
+    if not repository.models:
+        problems = "\n".join(repository.broken.values())
+        raise ConfigError(
+            problems or f"No folder in {source} has a model.yaml or a model-settings.json."
+        )
+    return repository

@@ -1,0 +1,77 @@
+"""The state folder: its lock, its secrets, and the private Redis that lives in it."""
+
+import base64
+import fcntl
+import secrets
+import shutil
+from pathlib import Path
+from typing import IO
+from urllib.parse import urlsplit
+
+from celeriac.errors import ConfigError
+from celeriac_cli.serving.ports import free_port
+from celeriac_workers.worker.machine import memory_bytes
+
+_FSYNC = {"process": "no", "disk": "always"}
+_REDIS_MEMORY_SHARE = 0.25
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+            # Held for the life of the process: two Redis servers would ruin one append-only file.
+            self._lock: IO[str] = (self.path / "lock").open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(
+                f"Another `celeriac serve` is using {path}. Give this one its own --state-dir."
+            ) from None
+        except OSError as error:
+            raise ConfigError(f"Can't use {path} as the state folder: {error.strerror}.") from None
+
+    def write(self, name: str, text: str) -> Path:
+        draft = self.path / f"{name}.new"
+        draft.touch(mode=0o600)
+        draft.write_text(text + "\n")
+        return draft.replace(self.path / name)
+
+    def webhook_secret(self) -> str:
+        return self._kept(
+            "webhook.secret", "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+        )
+
+    def private_redis(self, durability: str) -> tuple[list[str], str]:
+        """Gives the command that starts it, and its URL, which stays the same while it can."""
+        server = shutil.which("redis-server") or shutil.which("valkey-server")
+        if server is None:
+            raise ConfigError(
+                "redis-server is not installed. Get it with `apt-get install redis-server`, "
+                "`dnf install valkey` or `brew install redis`, or pass --redis-url."
+            )
+        earlier = urlsplit(
+            self._kept("private-redis.url", f"redis://:{secrets.token_hex(16)}@127.0.0.1:0/0")
+        )
+        port = free_port(earlier.port or 0)
+        url = f"redis://:{earlier.password}@127.0.0.1:{port}/0"
+        self.write("private-redis.url", url)
+        (self.path / "redis").mkdir(exist_ok=True)
+        lines = [
+            "bind 127.0.0.1",
+            f"port {port}",
+            f"requirepass {earlier.password}",
+            "dir redis",
+            "logfile ../redis.log",
+            'save ""',
+            "appendonly yes",
+            f"appendfsync {_FSYNC[durability]}",
+            f"maxmemory {int(memory_bytes() * _REDIS_MEMORY_SHARE)}",
+            "maxmemory-policy noeviction",
+        ]
+        return [server, str(self.write("redis.conf", "\n".join(lines)))], url
+
+    def _kept(self, name: str, fresh: str) -> str:
+        file = self.path / name
+        return (file if file.exists() else self.write(name, fresh)).read_text().strip()

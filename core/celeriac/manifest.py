@@ -1,0 +1,131 @@
+"""The keys of `model.yaml`."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from celeriac.errors import ConfigError
+
+Runtime = Literal[
+    "seq2seq",
+    "text-generation",
+    "text-classification",
+    "embedding",
+    "sklearn",
+    "mlflow",
+    "onnx",
+    "python",
+    "pipeline",
+]
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+MAX_DEADLINE_S = 7 * 86400
+
+_Seconds = Annotated[float, Field(gt=0, le=MAX_DEADLINE_S)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class BatchLimits(_Section):
+    max_size: int = Field(32, ge=1, le=65536)
+    max_wait_s: float = Field(0, ge=0, le=60)
+
+
+class QueueLimits(_Section):
+    max_jobs: int = Field(10_000, ge=1, le=10**9)
+    max_bytes: ByteSize = Field(ByteSize(2**30), gt=0)
+
+
+class Manifest(_Section):
+    runtime: Runtime
+    source: str = Field(min_length=1)
+    replicas: Annotated[int, Field(ge=1, le=1024)] | Literal["auto"] = "auto"
+    device: str = "auto"
+    dtype: Dtype = "auto"
+    group: str | None = Field(None, pattern=NAME_PATTERN)
+    preload: bool = True
+    batch: BatchLimits = BatchLimits()
+    max_concurrency: int = Field(1000, ge=1, le=100_000)
+    queue: QueueLimits = QueueLimits()
+    deadline_s: _Seconds | None = None
+    timeout_s: _Seconds = 60
+    max_memory: ByteSize | None = None
+    history: bool = True
+    examples: list[JsonValue] = []
+    params: dict[str, JsonValue] = {}
+    options: dict[str, Any] = {}
+
+    @field_validator("source")
+    @classmethod
+    def _code_names_its_entry(cls, source: str, info: ValidationInfo) -> str:
+        file, _, name = source.rpartition(":")
+        is_code = info.data.get("runtime") in ("python", "pipeline")
+        if is_code and not (file.endswith(".py") and name.isidentifier()):
+            raise ValueError("should be written file.py:Name")
+        return source
+
+    @field_validator("device")
+    @classmethod
+    def _device_is_known(cls, device: str) -> str:
+        if device not in ("auto", "cpu", "cuda") and not device.removeprefix("cuda:").isdecimal():
+            raise ValueError("should be auto, cpu, cuda or cuda:N")
+        return f"cuda:{device}" if device.isdecimal() else device
+
+
+_SECTIONS: dict[tuple[Any, ...], type[_Section]] = {
+    (): Manifest,
+    ("batch",): BatchLimits,
+    ("queue",): QueueLimits,
+}
+_CHOICES: dict[str, tuple[str, ...]] = {"runtime": get_args(Runtime), "dtype": get_args(Dtype)}
+
+
+def parse_manifest(keys: object, file: object) -> Manifest:
+    """Raises ConfigError with one line per mistake."""
+    if not isinstance(keys, dict):
+        raise ConfigError(f"{file}: expected keys such as 'runtime:' and 'source:'")
+    try:
+        # A key left empty, as when its only entry is commented out, means its default.
+        return Manifest.model_validate(
+            {key: value for key, value in keys.items() if value is not None}
+        )
+    except ValidationError as error:
+        mistakes = dict(_mistake(detail) for detail in reversed(error.errors()))
+        lines = [f"{file}: {key}: {problem}" for key, problem in reversed(mistakes.items())]
+        raise ConfigError("\n".join(lines)) from None
+
+
+def _mistake(detail: Mapping[str, Any]) -> tuple[str, str]:
+    path = detail["loc"][: 2 if detail["loc"][:1] in _SECTIONS else 1]
+    key = ".".join(map(str, path))
+    if detail["type"] == "extra_forbidden":
+        names = {
+            name: ".".join((*at, name))
+            for at, section in _SECTIONS.items()
+            for name in section.model_fields
+        }
+        return key, "unknown key" + _suggestion(path[-1], names)
+    if detail["type"] == "missing":
+        return key, "this key is required"
+    problem = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    choices = {choice: choice for choice in _CHOICES.get(key, ())}
+    return key, f"{problem}, not {detail['input']!r:.80}" + _suggestion(detail["input"], choices)
+
+
+def _suggestion(written: object, spellings: Mapping[str, str]) -> str:
+    nearest = difflib.get_close_matches(str(written).lower(), spellings, n=1)
+    return f"; did you mean {spellings[nearest[0]]!r}?" if nearest else ""

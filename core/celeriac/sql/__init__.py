@@ -1,0 +1,1 @@
+"""Everything that Celeriac keeps in SQL: SQLite by default, PostgreSQL by URL."""

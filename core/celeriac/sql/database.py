@@ -1,0 +1,82 @@
+"""Opening the database, and bringing its tables up to date."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy
+from sqlalchemy import exc
+
+from celeriac.errors import ConfigError, StoreUnavailable
+
+_MIGRATION_LOCK = 0x63656C65
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        try:
+            parsed = sqlalchemy.make_url(url)
+        except (exc.ArgumentError, ValueError):
+            raise ConfigError(
+                "The database URL can't be read. It starts with sqlite:/// or postgresql://."
+            ) from None
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        self._file = Path(parsed.database or "") if self.is_sqlite else None
+        if not self.is_sqlite and parsed.get_backend_name() not in ("postgres", "postgresql"):
+            raise ConfigError(
+                f"The database must be SQLite or PostgreSQL, not {parsed.drivername}."
+            )
+        try:
+            self.engine = sqlalchemy.create_engine(
+                parsed if self.is_sqlite else parsed.set(drivername="postgresql+psycopg"),
+                connect_args={} if self.is_sqlite else {"connect_timeout": 3},
+                pool_pre_ping=not self.is_sqlite,
+                # Errors would otherwise quote jobs' inputs and outputs.
+                hide_parameters=True,
+            )
+        except ImportError:
+            raise ConfigError(
+                "PostgreSQL needs a driver. In Celeriac's folder, run: pip install '.[postgres]'"
+            ) from None
+        if self.is_sqlite:
+            sqlalchemy.event.listen(self.engine, "connect", _prepare_sqlite)
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlalchemy.Connection]:
+        """Raises StoreUnavailable when the database is down, locked or not migrated."""
+        try:
+            with self.engine.begin() as connection:
+                yield connection
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            raise StoreUnavailable("The database") from error
+
+    def migrate(self) -> None:
+        from alembic import command
+        from alembic.config import Config
+        from alembic.util import CommandError
+
+        if self._file:
+            self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        config = Config()
+        config.set_main_option("script_location", "celeriac_migrations:.")
+        with self.transaction() as connection:
+            # Roles that start together may all migrate. Both locks end with the transaction.
+            connection.exec_driver_sql(
+                "BEGIN IMMEDIATE"
+                if self.is_sqlite
+                else f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})"
+            )
+            config.attributes["connection"] = connection
+            try:
+                command.upgrade(config, "head")
+            except CommandError as error:
+                raise ConfigError(
+                    f"The database was written by a later Celeriac: {error}"
+                ) from None
+
+
+def _prepare_sqlite(connection: Any, _record: Any) -> None:
+    # Gateways read while the keeper writes, and an archived job must survive a power cut.
+    connection.execute("PRAGMA journal_mode=WAL")
+    connection.execute("PRAGMA synchronous=FULL")

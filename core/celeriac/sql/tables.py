@@ -1,0 +1,22 @@
+"""The tables. A change here needs a migration in `celeriac_migrations`."""
+
+from sqlalchemy import Column, Double, Index, Integer, LargeBinary, MetaData, String, Table
+
+metadata = MetaData()
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", String(128), primary_key=True),
+    Column("model", String(100), nullable=False),
+    Column("status", String(16), nullable=False),
+    # Unix seconds. Retention counts from here, so a job that waited for days is kept as long.
+    Column("finished_at", Double, nullable=False),
+    # JSON: jobs.Record, the output, and for a failed job only, its Celery message.
+    Column("record", LargeBinary, nullable=False),
+    Column("output", LargeBinary, nullable=False),
+    Column("message", LargeBinary),
+    Column("size", Integer, nullable=False),
+    Index("jobs_by_time", "finished_at", "id"),
+    Index("jobs_by_model", "model", "status", "finished_at"),
+)

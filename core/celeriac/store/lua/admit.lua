@@ -1,0 +1,82 @@
+-- uses: queue
+-- Checks each job against its model's limits and queues it.
+-- args: tickets = [{job, message, deadline_s?, max_load?, is_tight?, idempotency?}]
+-- Returns {now, verdicts = [{result, id?, position?, backlog?}]}, in the order of the tickets.
+
+-- Results are written even past maxmemory, but admission stops early enough to leave them room.
+-- Low priority stops earlier, so that a bulk backlog can't shut the others out.
+local MEMORY_CEILING = { 0.6, 0.6, 0.45 }
+local IDEMPOTENCY_TTL_S = 86400
+
+local memory, memory_limit = memory_in_use()
+local queues, backlogs, verdicts, rung = {}, {}, {}, {}
+
+local function queue_of(model)
+  if not queues[model] then
+    local backlog, running = backlog_of(model), 0
+    for _, batch in ipairs(backlog.batches) do running = running + batch.size end
+    local bytes = call('HMGET', key.totals(model), HIGH, NORMAL, LOW)
+    queues[model], backlogs[model] = { backlog = backlog, running = running, bytes = bytes }, backlog
+  end
+  return queues[model]
+end
+
+local function limit_in_the_way(ticket, queue, spec, ahead)
+  local job = ticket.job
+  if ahead >= spec.max_jobs then return 'max_jobs' end
+  if up_to(queue.bytes, job.level) + job.size > spec.max_bytes then return 'max_bytes' end
+  if memory + job.size / memory_limit > MEMORY_CEILING[job.level] then return 'redis_memory' end
+
+  local load = ahead + queue.running
+  if ticket.max_load and load > 0 then
+    if load > ticket.max_load then return 'deadline' end
+    local tightest = call('ZRANGE', key.tolerances(job.model), 0, 0, 'WITHSCORES')[2]
+    if tightest and load > tonumber(tightest) then return 'running_deadlines' end
+  end
+end
+
+local function earlier_verdict(idempotency)
+  local earlier = idempotency and call('GET', key.idempotency(idempotency.key))
+  if not earlier then return end
+  local digest, id = earlier:match('(%S+) (%S+)')
+  return { result = digest == idempotency.request and 'replayed' or 'conflict', id = id }
+end
+
+local function admit(ticket)
+  local job = ticket.job
+  local spec = spec_of(job.model)
+  if not spec then return { result = 'unknown_model' } end
+  local queue = queue_of(job.model)
+  local ahead = up_to(queue.backlog.queued, job.level)
+  local limit = limit_in_the_way(ticket, queue, spec, ahead)
+  if limit then return { result = limit, position = ahead } end
+
+  job.created_at = now
+  if ticket.deadline_s then
+    job.deadline_at = now + ticket.deadline_s
+    call('ZADD', key.deadlines, job.deadline_at, job.id)
+    if ticket.is_tight then call('ZADD', key.tolerances(job.model), ticket.max_load, job.id) end
+  end
+  if ticket.idempotency then
+    call('SET', key.idempotency(ticket.idempotency.key),
+      ticket.idempotency.request .. ' ' .. job.id, 'EX', IDEMPOTENCY_TTL_S)
+  end
+  start_waiting(job, ticket.message, 'LPUSH')
+  queue.backlog.queued[job.level] = queue.backlog.queued[job.level] + 1
+  queue.bytes[job.level] = (queue.bytes[job.level] or 0) + job.size
+  memory = memory + job.size / memory_limit
+  rung[job.model] = true
+  return { result = 'accepted', position = ahead }
+end
+
+for i, ticket in ipairs(args.tickets) do
+  verdicts[i] = earlier_verdict(ticket.idempotency) or admit(ticket)
+  if ticket.job.stored then
+    -- The gateway wrote the message with a short life, in case this script never ran.
+    call(verdicts[i].result == 'accepted' and 'PERSIST' or 'DEL', key.message(ticket.job.id))
+  end
+end
+for model in pairs(rung) do ring(model) end
+
+for i, ticket in ipairs(args.tickets) do verdicts[i].backlog = backlogs[ticket.job.model] end
+return cmsgpack.pack({ now = now, verdicts = verdicts })

@@ -1,0 +1,82 @@
+-- uses: queue finish
+-- A replica's round trip: settles the jobs that it has finished, then claims more.
+-- args: replica, outcomes = [{id, status, output?, error?, ...}], model, room, holding
+-- Returns {now, whether messages are left, dropped ids, [record, message, ...]}.
+
+-- Of every TURNS jobs, one is taken from the lowest priority that waits and one from normal.
+local TURNS = 20
+local STRICT = { HIGH, NORMAL, LOW, LOWEST }
+local ORDER_AT_TURN = { [9] = { NORMAL, HIGH, LOW, LOWEST }, [19] = { LOW, LOWEST, NORMAL, HIGH } }
+
+local function settle(outcome)
+  local job = load_job(outcome.id)
+  -- The job has ended, or its lease ran out and it is someone else's: this result is late.
+  if not job or job.replica ~= args.replica then return end
+  if outcome.status == 'deferred' then
+    stop_running(job)
+    job.status, job.started_at, job.attempts = 'queued', nil, job.attempts - 1
+    save_job(job)
+    call('ZADD', key.countdowns, outcome.until_at, job.id)
+  elseif is_overdue(job) then
+    finish(job, { status = 'expired', error = EXPIRED })
+  else
+    job.batch_size = outcome.batch_size or job.batch_size
+    job.model_version, job.warnings = outcome.model_version, outcome.warnings
+    finish(job, outcome)
+  end
+end
+
+local is_empty = {}
+local function pop(order)
+  for _, level in ipairs(order) do
+    local message = not is_empty[level] and call('RPOP', key.queue(args.model, level))
+    if message then return message, level end
+    is_empty[level] = true
+  end
+end
+
+local function claim()
+  local claimed, turn = {}, tonumber(call('HGET', key.totals(args.model), 'turn') or 0)
+  for _ = 1, args.room + CHUNK do
+    local message, level = pop(ORDER_AT_TURN[(turn + #claimed) % TURNS] or STRICT)
+    if not message then break end
+    local job = job_of(message, args.model, level)
+    if job and is_overdue(job) then
+      finish(job, { status = 'expired', error = EXPIRED }, message)
+    elseif job and job.suspect and args.holding + #claimed > 0 then
+      call('RPUSH', key.queue(args.model, level), message)
+      break
+    elseif job then
+      stop_waiting(job)
+      start_running(job, message, args.replica)
+      table.insert(claimed, { job, message })
+      if job.suspect or #claimed == args.room then break end
+    end
+  end
+  if #claimed > 0 then
+    call('HINCRBY', key.totals(args.model), 'turn', #claimed)
+    call('HSET', key.claimed_at(args.model), args.replica, now)
+  end
+  return claimed
+end
+
+for _, outcome in ipairs(args.outcomes) do settle(outcome) end
+
+local jobs = {}
+local leased = tonumber(call('ZSCORE', key.leases, args.replica) or 0) > now
+for _, pair in ipairs(leased and args.room > 0 and claim() or {}) do
+  table.insert(jobs, pair[1])
+  table.insert(jobs, pair[2])
+end
+local batch_size = args.holding + #jobs / 2
+for i = 1, #jobs, 2 do
+  jobs[i].batch_size = batch_size
+  local id = jobs[i].id
+  jobs[i] = cjson.encode(jobs[i])
+  call('SET', key.job(id), jobs[i])
+end
+
+local more = leased and has_messages(args.model)
+if more and #jobs > 0 then ring(args.model) end
+local dropped = call('LPOP', key.dropped(args.replica), CHUNK) or {}
+return reply({ tostring(now), more and 1 or 0, dropped, jobs })

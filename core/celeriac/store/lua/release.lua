@@ -1,0 +1,6 @@
+-- uses: queue finish release
+-- Ends the lease of a replica that has exited, and takes its jobs back.
+-- args: replica, blame? = {code, message}
+-- Returns the records of the jobs that failed for it.
+
+return reply(release(args.replica, args.blame))

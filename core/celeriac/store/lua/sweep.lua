@@ -1,0 +1,53 @@
+-- uses: queue finish
+-- Tidies what no replica will: marked messages, purged jobs, and the jobs of removed models.
+-- Returns whether more is left.
+
+local PURGED = { code = 'canceled', message = 'The queue was purged.' }
+local budget = CHUNK
+
+-- Returns the id of the first message that stays, if any does.
+local function drop_marked(model, level)
+  while budget > 0 do
+    local head = call('LINDEX', key.queue(model, level), -1)
+    local id = head and id_of(head)
+    if not id or call('SREM', key.marks(model, level), id) == 0 then return id end
+    call('RPOP', key.queue(model, level))
+    budget = budget - 1
+  end
+end
+
+-- `celery purge` deletes the lists only. The jobs from before the present head went with them.
+local function cancel_purged(model, level, head)
+  local waiting, marks = key.waiting(model, level), key.marks(model, level)
+  local length, count = call('LLEN', key.queue(model, level)), call('ZCARD', waiting)
+  if count > length then
+    local purged = length == 0 and count or head and call('ZRANK', waiting, head) or 0
+    purged = math.min(purged, budget)
+    for _, id in ipairs(purged > 0 and call('ZRANGE', waiting, 0, purged - 1) or {}) do
+      local job = load_job(id)
+      if job then interrupt(job, 'canceled', PURGED) else call('ZREM', waiting, id) end
+      call('SREM', marks, id)
+    end
+    budget = budget - purged
+  end
+  if length == 0 then call('UNLINK', marks) end
+end
+
+for _, model in ipairs(call('HKEYS', key.models)) do
+  for level = HIGH, LOWEST do
+    if call('EXISTS', key.waiting(model, level), key.marks(model, level)) > 0 then
+      cancel_purged(model, level, drop_marked(model, level))
+    end
+  end
+end
+
+for _, model in ipairs(call('SMEMBERS', key.removed)) do
+  local error = { code = 'unknown_model', message = 'The model ' .. model .. ' was removed.' }
+  local _, more = drain(model, 'failed', error)
+  if more then return reply(1) end
+  if call('EXISTS', key.running(model)) == 0 then
+    call('SREM', key.removed, model)
+    call('DEL', key.totals(model), key.bell(model))
+  end
+end
+return reply(budget == 0 and 1 or 0)

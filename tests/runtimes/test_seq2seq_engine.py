@@ -1,0 +1,279 @@
+"""Joining, leaving, bad jobs and scarce memory."""
+
+import pytest
+import torch
+from transformers import AutoModelForSeq2SeqLM
+
+from celeriac.errors import ConfigError, InvalidInput
+from celeriac_workers.runtimes import seq2seq
+from celeriac_workers.runtimes.base import Answer, Failure, Request, Setup
+from celeriac_workers.runtimes.seq2seq.engine import STEPS_BETWEEN_CALLS, Seq2SeqEngine
+from celeriac_workers.runtimes.seq2seq.families import Bart
+from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
+from celeriac_workers.runtimes.text.generator import Generator
+from celeriac_workers.runtimes.text.reader import Reader
+from tests.runtimes.generation import Stock, assert_matches_stock, drain, requests, run, summary
+from tests.runtimes.text_fixtures import one_thread  # noqa: F401
+from tests.runtimes.tiny_checkpoints import END, POSITIONS, save_seq2seq, sentence
+
+
+def exactly(count, **params):
+    return {"min_new_tokens": count, "max_new_tokens": count, **params}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_seq2seq(tmp_path_factory.mktemp("bart"), "bart")
+
+
+@pytest.fixture(scope="module")
+def stock(folder):
+    return Stock(folder)
+
+
+@pytest.fixture
+def engine(folder):
+    return seq2seq.load(Setup(folder, max_batch_size=4))
+
+
+def assemble(folder, budget_bytes=1 << 30):
+    checkpoint = load_checkpoint(Setup(folder), AutoModelForSeq2SeqLM)
+    generator = Generator(checkpoint, Reader(checkpoint, {}))
+    return Seq2SeqEngine(Bart(checkpoint.model), generator, 8, budget_bytes), checkpoint.model
+
+
+def limit_rows(module, most):
+    """Have the allocator refuse `module` more than `most` rows. Returns the refused counts."""
+    refused = []
+
+    def check(module, inputs):
+        if len(inputs[0]) > most:
+            refused.append(len(inputs[0]))
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    module.register_forward_pre_hook(check)
+    return refused
+
+
+def test_a_short_job_that_joins_late_leaves_first(engine):
+    engine.join([Request("long", sentence(5), exactly(20))])
+    engine.step()
+    engine.join([Request("short", sentence(6), exactly(2))])
+
+    assert [[result.id for result in engine.step()] for _ in range(2)] == [[], ["short"]]
+    assert len(engine) == 1
+
+
+def test_room_counts_jobs_and_not_beams(engine):
+    engine.join(requests([(sentence(5), {"num_beams": 6})]))
+
+    assert engine.room() == 3
+
+
+def test_a_dropped_job_frees_its_place_and_disturbs_no_other(engine, stock):
+    jobs = [(sentence(9 - beams), exactly(10, num_beams=beams)) for beams in (2, 1, 3)]
+    engine.join(requests([*jobs, (sentence(4), {"min_p": 0.1})]))
+    for _ in range(3):
+        engine.step()
+
+    for job_id in ("2", "3", "unknown"):
+        engine.drop(job_id)
+
+    assert engine.room() == 2
+    assert {id: summary(it.output) for id, it in drain(engine).items()} == {
+        "0": stock.generate(*jobs[0]),
+        "1": stock.generate(*jobs[1]),
+    }
+
+
+def test_an_end_token_forced_at_the_limit_is_reported_as_length(engine):
+    (answer,) = run(engine, [(sentence(5), exactly(6))])
+
+    assert answer.output == {"text": answer.output["text"], "tokens": 6, "finish_reason": "length"}
+
+
+def test_a_checkpoint_without_a_limit_gets_a_useful_default_length(tmp_path):
+    engine = seq2seq.load(Setup(save_seq2seq(tmp_path, "t5")))
+
+    (answer,) = run(engine, [(sentence(5), {"min_new_tokens": 1000})])
+
+    assert answer.output["tokens"] == 256
+
+
+def test_jobs_for_generate_share_a_call_when_their_params_are_equal(engine):
+    jobs = [(sentence(4 + ban), exactly(3, suppress_tokens=[ban % 2])) for ban in (0, 1, 2, 4)]
+
+    assert [answer.batch_size for answer in run(engine, jobs, joins_per_step=4)] == [3, 1, 3, 3]
+
+
+def test_a_busy_batch_and_jobs_for_generate_take_turns(engine):
+    slow = [(sentence(5), exactly(2, suppress_tokens=[ban])) for ban in (8, 9)]
+    engine.join(requests([(sentence(5), exactly(STEPS_BETWEEN_CALLS + 5)), *slow]))
+
+    assert list(drain(engine)) == ["1", "0", "2"]
+
+
+@pytest.mark.parametrize(
+    ("params", "culprit"),
+    [
+        ({"max_new_token": 5}, "Did you mean 'max_new_tokens'"),
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"max_new_tokens": POSITIONS}, "'max_new_tokens' must be an integer from 1 to 127"),
+        ({"max_new_tokens": "5"}, "max_new_tokens"),
+        ({"num_beams": True}, "num_beams"),
+        ({"num_beams": 17}, "num_beams"),
+        ({"num_return_sequences": 2}, "num_return_sequences"),
+        ({"min_new_tokens": 9, "max_new_tokens": 8}, "min_new_tokens"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"length_penalty": 1e300}, "length_penalty"),
+        ({"early_stopping": 1}, "early_stopping"),
+        ({"seed": 2**64}, "seed"),
+        ({"forced_bos_token_id": 64}, "forced_bos_token_id"),
+        ({"suppress_tokens": [END]}, "suppress_tokens"),
+        ({"bad_words_ids": [[]]}, "bad_words_ids"),
+    ],
+)
+def test_a_bad_param_is_refused_by_name(engine, params, culprit):
+    bad, good = run(engine, [(sentence(3), params), (sentence(3), exactly(2))])
+
+    assert isinstance(bad.error, InvalidInput)
+    assert culprit in str(bad.error)
+    assert isinstance(good, Answer)
+
+
+def test_params_at_their_limits_hurt_no_other_job(engine, stock):
+    all_but_the_end = [token for token in range(64) if token != END]
+    extremes = [
+        {"num_beams": 16, "num_return_sequences": 16, "max_new_tokens": 1},
+        {"num_beams": 16, "length_penalty": -10, "repetition_penalty": 100},
+        {"num_beams": 2, "no_repeat_ngram_size": 1, "min_new_tokens": 70, "max_new_tokens": 70},
+        {"do_sample": True, "no_repeat_ngram_size": 1, "min_new_tokens": 70, "max_new_tokens": 70},
+        {"do_sample": True, "temperature": 1e-4, "top_p": 0, "top_k": 64},
+        {"do_sample": True, "temperature": 2, "top_p": 0, "min_p": 1, "repetition_penalty": 2},
+        {"do_sample": True, "num_beams": 16, "top_k": 1, "forced_bos_token_id": END},
+        {"do_sample": True, "suppress_tokens": all_but_the_end, "min_new_tokens": 3},
+        {"num_beams": 2, "bad_words_ids": [[END]], "forced_bos_token_id": END},
+        {"max_new_tokens": None, "max_length": 2, "top_k": None},
+    ]
+    ordinary = (sentence(8), exactly(100))
+    jobs = [ordinary, *((sentence(3), {"max_new_tokens": 6} | it) for it in extremes)]
+
+    assert summary(run(engine, jobs)[0].output) == stock.generate(*ordinary)
+
+
+@pytest.mark.parametrize("input", [None, 7, ["w4"], {"txt": "w4"}, {"text": 7}, "w4 \ud800"])
+def test_an_input_that_is_not_text_fails_alone(engine, input):
+    bad, good = run(engine, [(input, {}), (sentence(3), exactly(2))])
+
+    assert isinstance(bad.error, InvalidInput)
+    assert isinstance(good, Answer)
+
+
+def test_an_object_with_text_stands_for_its_string(engine):
+    plain, wrapped = run(engine, [(sentence(4), exactly(5)), ({"text": sentence(4)}, exactly(5))])
+
+    assert wrapped.output == plain.output
+
+
+def test_an_input_past_the_models_positions_is_truncated_with_a_warning(engine):
+    fits = sentence(POSITIONS - 1)
+    texts = [fits, f"{fits} w4", fits + " w4" * 3_000_000]
+
+    answers = run(engine, [(text, exactly(5)) for text in texts])
+
+    assert [list(it.warnings) for it in answers] == [[], ["input_truncated"], ["input_truncated"]]
+    assert answers[0].output == answers[1].output == answers[2].output
+
+
+def test_options_add_a_prefix_and_refuse_long_inputs(folder, stock):
+    options = {"prefix": "w9 w8 ", "truncate": False, "max_input_tokens": 8}
+    engine = seq2seq.load(Setup(folder, options=options))
+
+    fits, too_long = run(engine, [(sentence(5), exactly(8)), (sentence(6), exactly(8))])
+
+    assert summary(fits.output) == stock.generate(f"w9 w8 {sentence(5)}", exactly(8))
+    assert isinstance(too_long.error, InvalidInput)
+    assert "8 tokens" in str(too_long.error)
+
+
+@pytest.mark.parametrize(
+    "options", [{"truncat": False}, {"prefix": 3}, {"max_input_tokens": POSITIONS + 1}]
+)
+def test_a_bad_option_is_refused_by_name(folder, options):
+    with pytest.raises(ConfigError, match=repr(*options)):
+        seq2seq.load(Setup(folder, options=options))
+
+
+def test_jobs_beyond_the_memory_budget_wait_their_turn(folder, stock):
+    engine, _ = assemble(folder, budget_bytes=80_000)
+    jobs = [(sentence(5, seed), exactly(6)) for seed in range(5)]
+
+    engine.join(requests(jobs))
+    room = engine.room()
+    answers = drain(engine)
+
+    assert room == 0
+    assert max(answer.batch_size for answer in answers.values()) == 2
+    assert [summary(answers[str(id)].output) for id in range(5)] == [
+        stock.generate(*job) for job in jobs
+    ]
+
+
+@pytest.mark.parametrize(
+    ("module", "params"),
+    [
+        ("lm_head", {}),
+        ("lm_head", {"do_sample": True, "seed": 3}),
+        ("lm_head", {"suppress_tokens": [9]}),
+        ("model.encoder.layernorm_embedding", {}),
+    ],
+    ids=["decoding", "sampling", "generate", "encoding"],
+)
+def test_running_out_of_memory_costs_no_job_and_is_remembered(folder, stock, module, params):
+    engine, model = assemble(folder)
+    refused = limit_rows(model.get_submodule(module), 3)
+    jobs = [(sentence(5, seed), exactly(6, **params)) for seed in range(8)]
+
+    first = run(engine, jobs, joins_per_step=8)
+    assert refused
+    refused.clear()
+    second = run(engine, jobs, joins_per_step=8)
+
+    assert not refused
+    assert max(answer.batch_size for answer in second) > 1
+    assert [summary(it.output) for it in first] == [stock.generate(*job) for job in jobs]
+
+
+@pytest.mark.parametrize("params", [{}, {"suppress_tokens": [9]}], ids=["loop", "generate"])
+def test_a_job_that_does_not_fit_alone_fails_alone(folder, params):
+    engine, model = assemble(folder)
+    limit_rows(model.lm_head, 3)
+
+    results = run(engine, [(sentence(5), exactly(6, num_beams=it, **params)) for it in (1, 4, 2)])
+
+    assert [type(result) for result in results] == [Answer, Failure, Answer]
+    assert isinstance(results[1].error, MemoryError)
+
+
+def test_a_job_that_overflows_leaves_nothing_behind_in_its_slot(folder, stock):
+    engine, model = assemble(folder)
+    # The output layer shares these weights, so the fault goes in on the way to the encoder.
+    model.model.encoder.embed_tokens.register_forward_hook(
+        lambda _, inputs, output: output.masked_fill(inputs[0][..., None] == 3, torch.nan)
+    )
+    long = (sentence(20), exactly(20))
+    later = [(sentence(2, seed), exactly(6)) for seed in range(3)]
+    engine.join([Request("long", *long), Request("faulty", "unknown " * 15, exactly(8))])
+    while not engine.step():
+        pass
+
+    engine.join(requests(later))
+    answers = drain(engine)
+
+    assert [summary(answers[str(id)].output) for id in range(3)] == [
+        stock.generate(*job) for job in later
+    ]
+
+
+def test_the_examples_are_valid_jobs(engine, stock):
+    assert assert_matches_stock(engine, stock, [(it, exactly(2)) for it in engine.examples])

@@ -1,0 +1,81 @@
+import pytest
+from transformers import AutoModelForSequenceClassification, pipeline
+
+from celeriac.errors import ConfigError, InvalidInput
+from celeriac_workers.runtimes import text_classification
+from celeriac_workers.runtimes.base import Setup
+from tests.runtimes.text_fixtures import one_thread, pretrained  # noqa: F401
+from tests.runtimes.tiny_checkpoints import save_encoder, sentence
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+REVIEWS = [
+    "A slow start, a muddled middle, and an ending that I had stopped waiting for. " * 3,
+    "Wonderful.",
+    "",
+    "Not bad at all, for a sequel.",
+    "It is a film, and it has actors in it.",
+]
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return text_classification.load(Setup(pretrained(SST2)))
+
+
+def load_tiny(folder, model_type, **config):
+    save_encoder(folder, AutoModelForSequenceClassification, model_type, **config)
+    return text_classification.load(Setup(folder))
+
+
+def close_to(verdict):
+    return verdict | {"score": pytest.approx(verdict["score"], abs=1e-4)}
+
+
+def test_a_mixed_batch_gets_what_the_pipeline_gives_each_input_alone(classifier):
+    stock = pipeline("text-classification", str(pretrained(SST2)), device="cpu")
+
+    assert classifier.predict(REVIEWS, {}) == [close_to(stock(text)[0]) for text in REVIEWS]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [
+        ("bert", {"num_labels": 1}),
+        ("bert", {"num_labels": 1, "problem_type": "regression"}),
+        ("roberta", {"num_labels": 4, "problem_type": "multi_label_classification"}),
+        ("xlm-roberta", {"num_labels": 3}),
+        ("gpt2", {"num_labels": 3, "pad_token_id": None}),
+    ],
+)
+def test_each_kind_of_head_scores_as_the_pipeline_does(tmp_path, model_type, config):
+    classifier = load_tiny(tmp_path, model_type, **config)
+    stock = pipeline("text-classification", str(tmp_path), device="cpu")
+    texts = [sentence(length) for length in (9, 2, 70, 5)]
+
+    assert classifier.predict(texts, {}) == [close_to(stock(text)[0]) for text in texts]
+
+
+def test_top_k_adds_the_best_scores_by_label(classifier):
+    (one,), (both,) = (classifier.predict([{"text": "Superb."}], {"top_k": k}) for k in (1, 5))
+
+    assert one["scores"] == {"POSITIVE": one["score"]}
+    assert list(both["scores"]) == ["POSITIVE", "NEGATIVE"]
+    assert sum(both["scores"].values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("params", [{"top_k": 0}, {"topk": 1}])
+def test_a_bad_param_is_refused_by_name(classifier, params):
+    with pytest.raises(InvalidInput, match=repr(*params)):
+        classifier.predict(["Fine."], params)
+
+
+def test_truncation_allows_for_the_positions_that_roberta_reserves(tmp_path):
+    long, short = load_tiny(tmp_path, "roberta").predict([sentence(500), sentence(5)], {})
+
+    assert list(long.warnings) == ["input_truncated"]
+    assert long.output.keys() == short.keys()
+
+
+def test_a_folder_without_a_model_gets_a_clear_error(tmp_path):
+    with pytest.raises(ConfigError, match=r"no config\.json"):
+        text_classification.load(Setup(tmp_path))

@@ -1,0 +1,75 @@
+"""From a manifest to a loaded runtime."""
+
+import hashlib
+import importlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from celeriac.errors import ConfigError
+from celeriac.manifest import Manifest
+from celeriac_workers import sources
+from celeriac_workers.replica.batcher import Batcher
+from celeriac_workers.runtimes import python
+from celeriac_workers.runtimes.base import Engine, Predictor, Setup
+
+_EXTRAS = {"sklearn": "sklearn", "mlflow": "mlflow", "onnx": "onnx"}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    version: str
+    signature: dict[str, Any] | None
+
+
+def load_model(manifest: Manifest, folder: Path, device: str) -> Loaded:
+    if manifest.device.startswith("cuda") and device == "cpu":
+        raise ConfigError(
+            f"it asks for the device {manifest.device}, and its worker sees no such GPU."
+        )
+    if manifest.runtime == "python":
+        file, class_name = locate_code(manifest, folder)
+        fetched = sources.Fetched(file, sources.fingerprint(folder))
+        runtime: Engine | Predictor = python.load(
+            _setup(manifest, file, device), class_name, folder
+        )
+    else:
+        try:
+            module = importlib.import_module(
+                f"celeriac_workers.runtimes.{manifest.runtime.replace('-', '_')}"
+            )
+        except ImportError as error:
+            extra = _EXTRAS.get(manifest.runtime, "transformers")
+            raise ConfigError(
+                f"The {manifest.runtime} runtime needs {error.name}. From Celeriac's folder, run: "
+                f"pip install '.[{extra}]'"
+            ) from error
+        fetched = sources.fetch(manifest.source, folder, manifest.runtime)
+        runtime = module.load(_setup(manifest, fetched.path, device))
+    return Loaded(
+        engine=runtime
+        if isinstance(runtime, Engine)
+        else Batcher(runtime, manifest.batch.max_size),
+        version=model_version(manifest, fetched.fingerprint),
+        signature=getattr(runtime, "signature", None),
+    )
+
+
+def locate_code(manifest: Manifest, folder: Path) -> tuple[Path, str]:
+    file, _, name = manifest.source.rpartition(":")
+    return sources.fetch(file, folder, manifest.runtime).path, name
+
+
+def model_version(manifest: Manifest, weights: str) -> str:
+    return hashlib.sha256((manifest.model_dump_json() + weights).encode()).hexdigest()[:12]
+
+
+def _setup(manifest: Manifest, source: Path, device: str) -> Setup:
+    return Setup(
+        source=source,
+        device="cpu" if manifest.device == "cpu" else device,
+        dtype=manifest.dtype,
+        max_batch_size=manifest.batch.max_size,
+        options=manifest.options,
+    )

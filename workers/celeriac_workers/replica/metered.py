@@ -1,0 +1,93 @@
+"""Runs an engine and measures what its work costs."""
+
+import time
+from collections.abc import Sequence
+
+from celeriac.cost import Cost, Meter
+from celeriac.jobs import step_limit
+from celeriac_workers.replica.batcher import Batcher
+from celeriac_workers.runtimes.base import Answer, Engine, Failure, Request, Result
+
+
+class Metered(Engine):
+    """A generator is timed by the step. A batcher is timed from a claim to its last call."""
+
+    def __init__(self, engine: Engine, max_batch: int) -> None:
+        self.examples = engine.examples
+        self._engine = engine
+        self._max_batch = max_batch
+        self._continuous = not isinstance(engine, Batcher)
+        self._meter = Meter(self._continuous)
+        self._is_warm = False
+        self._steps = 0
+        self._joined: dict[str, tuple[int, int | None]] = {}
+        self._batch_jobs, self._batch_s, self._batch_failed = 0, 0.0, False
+
+    def cost(self) -> Cost | None:
+        engine = self._engine
+        return self._meter.cost(engine.max_jobs if isinstance(engine, Batcher) else self._max_batch)
+
+    def __len__(self) -> int:
+        return len(self._engine)
+
+    def room(self) -> int:
+        return self._engine.room()
+
+    def join(self, requests: Sequence[Request]) -> list[Failure]:
+        started = time.perf_counter()
+        failures = self._engine.join(requests)
+        seconds = time.perf_counter() - started
+        if not self._continuous:
+            self._batch_jobs, self._batch_s, self._batch_failed = len(requests), seconds, False
+            return failures
+        self._joined |= {r.id: (self._steps, step_limit(r.params)) for r in requests}
+        for failure in failures:
+            del self._joined[failure.id]
+        if self._is_warm:
+            self._meter.add_join(len(requests), seconds)
+        return failures
+
+    def step(self) -> list[Result]:
+        jobs, started = len(self._engine), time.perf_counter()
+        results = self._engine.step()
+        seconds = time.perf_counter() - started
+        if self._continuous:
+            self._record_step(jobs, seconds, results)
+        else:
+            self._record_call(seconds, results)
+        # The first answer pays for lazy initialisation and compilation, so it is left out.
+        self._is_warm = self._is_warm or (bool(results) and (self._continuous or not self._engine))
+        return results
+
+    def drop(self, job_id: str) -> None:
+        self._joined.pop(job_id, None)
+        self._engine.drop(job_id)
+
+    def _record_step(self, jobs: int, seconds: float, results: list[Result]) -> None:
+        self._steps += 1
+        if self._is_warm:
+            self._meter.add_step(jobs, seconds)
+        for result in results:
+            first_step, limit = self._joined.pop(result.id)
+            if isinstance(result, Answer):
+                self._meter.add_job(self._steps - first_step, limit)
+
+    def _record_call(self, seconds: float, results: list[Result]) -> None:
+        self._batch_s += seconds
+        # The search for a culprit says nothing of what the next batch will cost.
+        self._batch_failed |= any(isinstance(result, Failure) for result in results)
+        if self._is_warm and not self._engine and not self._batch_failed:
+            self._meter.add_step(self._batch_jobs, self._batch_s)
+
+
+def run_to_end(engine: Engine, requests: Sequence[Request]) -> list[Result]:
+    """Run requests outside the queue, as warm-up and planning do."""
+    results: list[Result] = []
+    waiting = list(requests)
+    while waiting or engine:
+        if waiting and (room := engine.room()):
+            results += engine.join(waiting[:room])
+            del waiting[:room]
+        if engine:
+            results += engine.step()
+    return results

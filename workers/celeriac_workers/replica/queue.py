@@ -1,0 +1,78 @@
+"""A replica's view of Redis. It waits out outages, keeping its outcomes until they are written."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from celeriac.errors import StoreUnavailable
+from celeriac.logs import Outage
+from celeriac.store import keys, leases, registry
+from celeriac.store.connection import Store, reaching_redis
+from celeriac.store.leases import Claim, Outcome
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_RETRY_S = 0.1
+
+
+class Queue:
+    def __init__(self, url: str, replica_id: str, held: Callable[[], Iterable[str]]) -> None:
+        self._store = Store(url)
+        self._replica_id = replica_id
+        self._held = held
+        self._outage = Outage(log, "Redis")
+        self.unsettled: list[Outcome] = []
+
+    def exchange(self, model: str, room: int, holding: int) -> Claim:
+        """Settle the unsettled outcomes and claim up to `room` jobs."""
+        claim = self._persist(lambda: self._exchange(model, room, holding))
+        self.unsettled = []
+        return claim
+
+    def next_bell(self, models: Sequence[str], wait_s: float) -> str | None:
+        """The first of these models that may have work."""
+        if not models:
+            time.sleep(wait_s)
+            return None
+        bells = [keys.BELL_PREFIX + model for model in models]
+        command = ("BLPOP", *bells, wait_s) if wait_s else ("LMPOP", len(bells), *bells, "LEFT")
+        try:
+            with reaching_redis():
+                rung = self._store.redis.execute_command(*command)
+        except StoreUnavailable:
+            time.sleep(min(wait_s, _RETRY_S))
+            return None
+        return rung[0].decode().removeprefix(keys.BELL_PREFIX) if rung else None
+
+    def is_served_elsewhere(self, model: str) -> bool:
+        """For a replica that can't load the model itself."""
+        fleet = self._persist(lambda: self._store.run(registry.survey()))
+        return any(
+            replica.models[model].state in ("ready", "loading") and replica.id != self._replica_id
+            for replica in fleet.replicas(model)
+        )
+
+    def _exchange(self, model: str, room: int, holding: int) -> Claim:
+        claim = self._store.run(
+            leases.exchange(self._replica_id, self.unsettled, model, room, holding)
+        )
+        for index, (record, _) in enumerate(claim.jobs):
+            if record.stored and not record.stock:
+                claim.jobs[index] = record, self._store.redis.get(keys.message(record.id)) or b""
+        return claim
+
+    def _persist(self, attempt: Callable[[], T]) -> T:
+        while True:
+            try:
+                with reaching_redis():
+                    if self._outage.is_on:
+                        known = [*self._held(), *(outcome.id for outcome in self.unsettled)]
+                        self._store.run(leases.disown(self._replica_id, known))
+                        self._outage.end()
+                    return attempt()
+            except StoreUnavailable as error:
+                self._outage.begin(error)
+                time.sleep(_RETRY_S)

@@ -1,0 +1,62 @@
+"""The models that a worker is to serve, read from its repository."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from celeriac.errors import ConfigError
+from celeriac.repository import ModelEntry, read_repository
+from celeriac.settings import Settings
+from celeriac_workers.replica.link import AssignedModel
+from celeriac_workers.sources import fingerprint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    entries: dict[str, ModelEntry] = field(default_factory=dict)
+    assigned: dict[str, AssignedModel] = field(default_factory=dict)
+    broken: dict[str, str] = field(default_factory=dict)
+
+
+def read_catalog(settings: Settings, previous: Catalog | None = None) -> Catalog:
+    """A model whose manifest has become unreadable stays as it was in `previous`."""
+    repository = read_repository(settings.repository)
+    entries, broken = repository.models, repository.broken
+    if settings.models:
+        unknown = set(settings.models) - entries.keys() - broken.keys()
+        if unknown and previous is None:
+            raise ConfigError(
+                f"{settings.repository} has no model {', '.join(sorted(unknown))}. "
+                f"It has: {', '.join(entries) or 'none'}."
+            )
+        entries = {name: entry for name, entry in entries.items() if name in settings.models}
+        broken = {name: problem for name, problem in broken.items() if name in settings.models}
+
+    previous = previous or Catalog()
+    assigned = {name: _assign(entry) for name, entry in entries.items()}
+    for name, problem in broken.items():
+        if problem != previous.broken.get(name):
+            log.error("%s", problem)
+    for name, entry in previous.entries.items():
+        if name not in entries and any(_is_about(entry, *problem) for problem in broken.items()):
+            entries[name], assigned[name] = entry, previous.assigned[name]
+    return Catalog(entries, assigned, broken)
+
+
+def _is_about(entry: ModelEntry, name: str, problem: str) -> bool:
+    # An unreadable model-settings.json doesn't tell its model's name, but the problem has its path.
+    return name == entry.name or problem.startswith(f"{entry.folder}/")
+
+
+def _assign(entry: ModelEntry) -> AssignedModel:
+    folder, revision = entry.folder, ""
+    if folder:
+        weights = (folder / entry.manifest.source).resolve()
+        revision = fingerprint(folder) + (
+            "" if weights.is_relative_to(folder) else fingerprint(weights)
+        )
+    return AssignedModel(
+        entry.name, str(folder or Path.cwd()), entry.manifest.model_dump_json(), revision
+    )

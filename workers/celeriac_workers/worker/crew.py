@@ -1,0 +1,182 @@
+"""A worker's replica processes, kept in line with its catalog. Nothing here touches Redis."""
+
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Mapping
+
+from celeriac.fleet import ModelInfo
+from celeriac.jobs import JobError
+from celeriac.processes import backoff_s
+from celeriac.settings import Settings
+from celeriac_workers.replica.link import Assignment
+from celeriac_workers.worker import machine
+from celeriac_workers.worker.catalog import Catalog
+from celeriac_workers.worker.placement import (
+    GpuLoad,
+    Plan,
+    Seat,
+    pick_gpu,
+    plan_seats,
+    threads_each,
+)
+from celeriac_workers.worker.process import ReplicaProcess
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_MEMORY_SHARE = 0.5
+_MAX_DEATHS_IN_LOAD = 3
+_STEADY_AFTER_S = 30.0
+# A load that has taken this long no longer holds up the next.
+_STAGGER_S = 3.0
+
+
+def handed_over(
+    old: Mapping[str, ModelInfo], successors: Mapping[str, ModelInfo | None]
+) -> list[str]:
+    """The models that an outdated replica may stop serving.
+
+    `successors` has the planned models, with None while their new replica is still starting.
+    """
+
+    def may_leave(name: str) -> bool:
+        if name not in successors or old[name].state != "ready":
+            return True
+        successor = successors[name]
+        return successor is not None and successor.state in ("ready", "unloaded")
+
+    return [name for name in old if may_leave(name)]
+
+
+class Crew:
+    def __init__(self, settings: Settings) -> None:
+        self.replicas: list[ReplicaProcess] = []
+        self.seats: dict[Seat, Plan] = {}
+        self._settings = settings
+        self._gpus = machine.visible_gpus()
+        self._cores = machine.cores()
+        self._budget = settings.memory_budget or int(machine.memory_bytes() * _DEFAULT_MEMORY_SHARE)
+        self._catalog = Catalog()
+        self._editions: dict[Seat, object] = {}
+        self._threads = 1
+        self._failures: Counter[Seat] = Counter()
+        self._not_before: dict[Seat, float] = {}
+        self._deaths_in_load: dict[str, list[str]] = {}
+
+    def plan(self, catalog: Catalog, extra: int = 0, restarts: int = 0) -> None:
+        manifests = {name: entry.manifest for name, entry in catalog.entries.items()}
+        self._catalog, self._deaths_in_load = catalog, {}
+        self.seats = plan_seats(manifests, len(self._gpus), extra)
+        self._threads = threads_each(self._cores, self.seats, manifests)
+        self._editions = {
+            seat: (restarts, plan.device, [catalog.assigned[name] for name in plan.models])
+            for seat, plan in self.seats.items()
+        }
+
+    def reconcile(self) -> bool:
+        """Start what is missing and retire what is outdated. Says whether anything changed."""
+        current = {
+            r.seat: r for r in self.replicas if r.models and r.edition == self._editions.get(r.seat)
+        }
+        changed = False
+        for replica in self.replicas:
+            if replica.models and current.get(replica.seat) is not replica:
+                leaving = handed_over(replica.models, self._successors(replica, current))
+                replica.retire(leaving)
+                changed |= bool(leaving)
+                if leaving and not replica.models and not replica.has_started:
+                    replica.dismiss()
+
+        now = time.monotonic()
+        starting = sum(not r.has_started and now - r.started_at < _STAGGER_S for r in self.replicas)
+        vacant = [
+            seat
+            for seat in self.seats
+            if seat not in current and self._not_before.get(seat, 0) <= now
+        ]
+        for seat in sorted(vacant, key=lambda seat: seat.index)[
+            : max(0, max(2, self._cores // 2) - starting)
+        ]:
+            self.replicas.append(self._start(seat))
+            changed = True
+        return changed
+
+    def remove(self, replica: ReplicaProcess) -> JobError | None:
+        """Clear up after an exit. Gives what to blame on the jobs that the replica held."""
+        self.replicas.remove(replica)
+        blame = replica.close()
+        if blame is None:
+            return None
+        was_steady = replica.has_served or time.monotonic() - replica.started_at > _STEADY_AFTER_S
+        self._failures[replica.seat] = 1 if was_steady else self._failures[replica.seat] + 1
+        pause_s = backoff_s(self._failures[replica.seat])
+        self._not_before[replica.seat] = time.monotonic() + pause_s
+        if replica.loading:
+            self._deaths_in_load.setdefault(replica.loading, []).append(blame.message)
+        for name, info in replica.models.items():
+            if info.state == "ready":
+                self._deaths_in_load.pop(name, None)
+        log.warning(
+            "Replica %d of %s is replaced in %g s. %s",
+            replica.pid,
+            replica.seat.group,
+            pause_s,
+            blame.message,
+        )
+        return blame
+
+    def _successors(
+        self, old: ReplicaProcess, current: Mapping[Seat, ReplicaProcess]
+    ) -> dict[str, ModelInfo | None]:
+        """Each model's successor is in the old replica's own seat, or else in its first seat."""
+        successors: dict[str, ModelInfo | None] = {}
+        for seat in sorted(self.seats, key=lambda seat: (seat != old.seat, seat.index)):
+            new = current.get(seat)
+            for name in self.seats[seat].models:
+                successors.setdefault(
+                    name, new.models.get(name) if new and new.has_started else None
+                )
+        return successors
+
+    def _start(self, seat: Seat) -> ReplicaProcess:
+        plan, entries = self.seats[seat], self._catalog.entries
+        in_use = {
+            name for r in self.replicas for name, info in r.models.items() if info.state == "ready"
+        }
+        unloadable = {
+            name: deaths[-1]
+            for name in plan.models
+            if len(deaths := self._deaths_in_load.get(name, [])) >= _MAX_DEATHS_IN_LOAD
+        }
+        gpu = self._gpu_for(seat, plan)
+        assignment = Assignment(
+            replica_id=secrets.token_hex(6),
+            redis_url=self._settings.redis,
+            log_level=self._settings.log_level,
+            device="cpu" if gpu is None else "cuda",
+            models=[self._catalog.assigned[name] for name in plan.models],
+            preload=[
+                name for name in plan.models if entries[name].manifest.preload or name in in_use
+            ],
+            unloadable=unloadable,
+            memory_budget=self._budget
+            // max(1, sum(len(plan.models) > 1 for plan in self.seats.values())),
+        )
+        mask = "" if gpu is None else self._gpus[gpu].mask
+        return ReplicaProcess(assignment, seat, self._editions[seat], gpu, mask, self._threads)
+
+    def _gpu_for(self, seat: Seat, plan: Plan) -> int | None:
+        if plan.device == "cpu" or not self._gpus:
+            return None
+        if plan.device != "cuda":
+            index = int(plan.device.removeprefix("cuda:"))
+            return index if index < len(self._gpus) else None
+        free_bytes = {gpu.mask: gpu.free_bytes for gpu in machine.visible_gpus()}
+        loads = []
+        for index, gpu in enumerate(self._gpus):
+            there = [r for r in self.replicas if r.gpu == index and r.seat != seat and r.models]
+            siblings = sum(r.seat.group == seat.group for r in there)
+            loading = sum(not r.has_started for r in there)
+            loads.append(GpuLoad(siblings, loading, len(there), free_bytes.get(gpu.mask, 0)))
+        return pick_gpu(loads)

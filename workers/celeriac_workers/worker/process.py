@@ -1,0 +1,137 @@
+"""A replica's process, as its worker sees it."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+from celeriac.fleet import ModelInfo, ReplicaInfo
+from celeriac.jobs import JobError
+from celeriac.processes import describe_exit, kill_group, python_command
+from celeriac_workers.replica.link import Assignment, Link, Report, Retire, Watchdog
+from celeriac_workers.worker.placement import Seat
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+# Defaults, so that the worker's own environment can say otherwise.
+_QUIET = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class ReplicaProcess:
+    def __init__(
+        self,
+        assignment: Assignment,
+        seat: Seat,
+        edition: object,
+        gpu: int | None,
+        gpu_mask: str,
+        threads: int,
+    ) -> None:
+        self.id = assignment.replica_id
+        self.seat = seat
+        self.edition = edition
+        """What it was started to run. When the plan's differs, a successor is due."""
+        self.gpu = gpu
+        self.models = {
+            model.name: ModelInfo("loading" if model.name in assignment.preload else "unloaded")
+            for model in assignment.models
+        }
+        """Those that it has not been told to retire."""
+        self.started_at = time.monotonic()
+        self.has_started = False
+        self.has_served = False
+        self.loading: str | None = None
+        self._last_words: str | None = None
+        self._timeout_s: float | None = None
+        self._is_done = False
+
+        environment = _QUIET | dict.fromkeys(_THREAD_VARIABLES, str(threads)) | dict(os.environ)
+        ours, theirs = socket.socketpair()
+        with theirs, tempfile.TemporaryFile() as cells:
+            cells.truncate(Watchdog.SIZE)
+            self._watchdog = Watchdog(cells.fileno())
+            fds = (theirs.fileno(), cells.fileno())
+            self._popen = subprocess.Popen(
+                python_command("celeriac_workers.replica", *fds),
+                env=environment | {"CUDA_VISIBLE_DEVICES": gpu_mask},
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+        self.pid = self._popen.pid
+        self.link: Link[Report] = Link(ours, Report)
+        self._send(assignment)
+
+    def info(self, worker: str) -> ReplicaInfo:
+        return ReplicaInfo(
+            self.id,
+            worker,
+            self.pid,
+            "cpu" if self.gpu is None else f"cuda:{self.gpu}",
+            self.models,
+        )
+
+    def read(self) -> list[Report]:
+        try:
+            reports = self.link.receive()
+        except EOFError:
+            return []
+        for report in reports:
+            self.models |= {
+                name: info for name, info in report.models.items() if name in self.models
+            }
+            self.has_served |= bool(report.finished)
+            self._is_done |= report.is_done
+            self._last_words = report.last_words or self._last_words
+            for name, info in report.models.items():
+                self.loading = name if info.state == "loading" else None
+            if report.has_started:
+                self.has_started = True
+                # What is still marked as loading did not fit the memory budget.
+                self.models |= {
+                    n: ModelInfo("unloaded") for n, i in self.models.items() if i.state == "loading"
+                }
+        return reports
+
+    def retire(self, models: Iterable[str]) -> None:
+        if names := list(models):
+            self.models = {name: info for name, info in self.models.items() if name not in names}
+            self._send(Retire(names))
+
+    def has_exited(self) -> bool:
+        """Also ends a call that has run past its timeout."""
+        if self._timeout_s is None and (timeout_s := self._watchdog.overrun_timeout_s()):
+            self._timeout_s = timeout_s
+            kill_group(self._popen)
+        return self._popen.poll() is not None
+
+    def dismiss(self) -> None:
+        """End it now, through no fault of the jobs that it holds."""
+        self._is_done = True
+        kill_group(self._popen)
+
+    def close(self) -> JobError | None:
+        """Clear up after the process. Gives what went wrong with it, if anything did."""
+        kill_group(self._popen)
+        code = self._popen.wait()
+        self.link.socket.close()
+        if self._timeout_s is not None:
+            return JobError(
+                "model_timeout", f"The model call ran past timeout_s ({self._timeout_s:g} s)."
+            )
+        # Its exit code can't say so: a model may call os._exit(0).
+        if self._is_done:
+            return None
+        how = f"broke: {self._last_words}" if self._last_words else describe_exit(code)
+        return JobError("model_crashed", f"The model's process {how}")
+
+    def _send(self, message: Assignment | Retire) -> None:
+        with suppress(ConnectionError):  # Its exit is dealt with when it is noticed.
+            self.link.send(message)
