@@ -1,6 +1,7 @@
-"""Errors as RFC 9457 problem documents."""
+"""Errors as HTTP: RFC 9457 problem documents, or the shape that another protocol's clients read."""
 
 import math
+import re
 from http import HTTPStatus
 from typing import Any
 
@@ -10,12 +11,14 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from celeriac.errors import CeleriacError, Refused, RetryLater
+from celeriac.errors import CeleriacError, InvalidRequest, Refused, RetryLater
 from celeriac.jobs import Job
 
 MEDIA_TYPE = "application/problem+json"
 
 STATUS_OF = {
+    "unauthorized": 401,
+    "forbidden": 403,
     "unknown_model": 404,
     "unknown_job": 404,
     "canceled": 409,
@@ -25,10 +28,34 @@ STATUS_OF = {
     "idempotency_conflict": 422,
     "queue_full": 429,
     "deadline_unreachable": 429,
+    "quota_exceeded": 429,
     "store_unavailable": 503,
     "expired": 504,
 }
 """Any other code is the model's fault, and a 500."""
+
+_PLAIN_STATUS_OF = STATUS_OF | {
+    "invalid_request": 400,
+    "invalid_input": 400,
+    "not_ready": 503,
+    "load_failed": 503,
+}
+_TORCHSERVE_STATUS_OF = _PLAIN_STATUS_OF | dict.fromkeys(
+    ("queue_full", "model_error", "model_crashed", "model_timeout"), 503
+)
+_TORCHSERVE_TYPES = {
+    400: "BadRequestException",
+    401: "InvalidKeyException",
+    404: "ResourceNotFoundException",
+    405: "MethodNotAllowedException",
+    413: "RequestTooLargeException",
+    429: "TooManyRequestsException",
+    503: "ServiceUnavailableException",
+    504: "RequestTimeoutException",
+}
+
+_PLAIN_PATHS = re.compile(r"/v2(/|$)|/v1/models/[^/]*:[^/]*$")
+_TORCHSERVE_PATHS = re.compile(r"/(ping|predictions|wfpredict)(/|$)")
 
 
 class Problem(msgspec.Struct, omit_defaults=True):
@@ -45,6 +72,18 @@ class Problem(msgspec.Struct, omit_defaults=True):
     retry_after_s: float | None = None
 
 
+class PlainError(msgspec.Struct):
+    """An error of Open Inference or KServe V1."""
+
+    error: str
+
+
+class TorchServeError(msgspec.Struct):
+    code: int
+    type: str
+    message: str
+
+
 def problem(code: str, detail: str, status: int | None = None, **members: Any) -> Response:
     status = status or STATUS_OF.get(code, 500)
     body = Problem(
@@ -53,13 +92,14 @@ def problem(code: str, detail: str, status: int | None = None, **members: Any) -
     return Response(msgspec.json.encode(body), status, media_type=MEDIA_TYPE)
 
 
-def error_response(error: CeleriacError) -> Response:
+def error_response(error: CeleriacError, path: str) -> Response:
+    """The error in the shape of the protocol that `path` belongs to."""
     members: dict[str, Any] = {}
     if isinstance(error, RetryLater):
         members["retry_after_s"] = round(error.retry_after_s, 3)
     if isinstance(error, Refused):
         members |= {"limit": error.limit, "eta_s": error.eta_s}
-    response = problem(error.code, str(error), **members)
+    response = _shaped(path, error.code, str(error), **members)
     response.headers.update(headers_for(error))
     return response
 
@@ -67,30 +107,44 @@ def error_response(error: CeleriacError) -> Response:
 def headers_for(error: CeleriacError) -> dict[str, str]:
     if isinstance(error, RetryLater):
         return {"Retry-After": str(max(1, math.ceil(error.retry_after_s)))}
-    return {}
+    return {"WWW-Authenticate": "Bearer"} if error.code == "unauthorized" else {}
 
 
 def install(app: FastAPI) -> None:
     @app.exception_handler(CeleriacError)
-    async def ours(_: Request, error: CeleriacError) -> Response:
-        return error_response(error)
+    async def ours(request: Request, error: CeleriacError) -> Response:
+        return error_response(error, request.scope["path"])
 
     @app.exception_handler(RequestValidationError)
-    async def bad_argument(_: Request, error: RequestValidationError) -> Response:
+    async def bad_argument(request: Request, error: RequestValidationError) -> Response:
         mistakes = (f"{mistake['loc'][-1]}: {mistake['msg']}" for mistake in error.errors())
-        return problem("invalid_request", "; ".join(mistakes))
+        return await ours(request, InvalidRequest("; ".join(mistakes)))
 
     @app.exception_handler(HTTPException)
-    async def no_route(_: Request, error: HTTPException) -> Response:
-        response = problem(
-            HTTPStatus(error.status_code).name.lower(), error.detail, error.status_code
-        )
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        code = HTTPStatus(error.status_code).name.lower()
+        response = _shaped(request.scope["path"], code, error.detail, error.status_code)
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(ClientDisconnect)
-    async def gone(_: Request, __: ClientDisconnect) -> Response:
-        return problem("invalid_request", "The request ended before its body did.")
+    async def gone(request: Request, _: ClientDisconnect) -> Response:
+        return await ours(request, InvalidRequest("The request ended before its body did."))
+
+
+def _shaped(path: str, code: str, text: str, status: int | None = None, **members: Any) -> Response:
+    body: msgspec.Struct
+    if _PLAIN_PATHS.match(path):
+        status = status or _PLAIN_STATUS_OF.get(code, 500)
+        body = PlainError(_printable(text))
+    elif _TORCHSERVE_PATHS.match(path):
+        status = status or _TORCHSERVE_STATUS_OF.get(code, 500)
+        type = _TORCHSERVE_TYPES.get(status, "InternalServerException")
+        type = "ModelNotFoundException" if code == "unknown_model" else type
+        body = TorchServeError(status, type, _printable(text))
+    else:
+        return problem(code, text, status, **members)
+    return Response(msgspec.json.encode(body), status, media_type="application/json")
 
 
 def _printable(text: str) -> str:
