@@ -1,0 +1,152 @@
+"""The models that benchmarks serve, and seeded requests for them."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+OUTPUT = Path(__file__).parent.parent / ".bench"
+
+_WHO = [
+    "The city council", "A regional water company", "The transport ministry", "A farmers' union",
+    "The harbour authority", "A group of local teachers", "The county hospital", "A steel maker",
+    "The university's research office", "An independent review panel", "The fire service",
+]  # fmt: skip
+_DID = [
+    "approved a plan to rebuild", "delayed a decision to close", "asked for more money to repair",
+    "published a report on", "opened an inquiry into", "signed a contract to extend",
+    "warned of rising costs at", "promised to reopen", "rejected an offer to buy",
+]  # fmt: skip
+_WHAT = [
+    "the old railway bridge", "two primary schools", "the flood barrier on the river",
+    "a wind farm off the coast", "the central library", "the northern ring road",
+    "a factory that employs 400 people", "the ferry terminal", "three rural clinics",
+]  # fmt: skip
+_WHY = [
+    "after a winter of heavy storms", "despite protests from residents", "on Tuesday evening",
+    "because repairs have doubled in price", "following a vote of nine to four",
+    "although no date has been set", "as the number of visitors keeps falling",
+]  # fmt: skip
+_ASPECTS = [
+    "The plot", "The lead performance", "The soundtrack", "The final act", "The dialogue",
+    "The camera work", "The opening scene", "The villain", "The pacing", "The humour",
+]  # fmt: skip
+_PRAISE = [
+    "is a delight", "kept me gripped to the end", "is warm, sharp and full of life",
+    "is better than anything else this year", "left the whole room smiling", "works beautifully",
+]  # fmt: skip
+_BLAME = [
+    "is a mess", "had me checking my watch", "is flat, tired and far too loud",
+    "wastes every good idea that it has", "left the whole room cold", "never works",
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    """The model's name in Celeriac."""
+    runtime: str
+    source: str
+    make_requests: Callable
+    compared: tuple[str, ...] = ()
+    """The members of an output that must be equal, if it is an object."""
+
+    @cached_property
+    def requests(self):
+        """Bodies for Celeriac's `predict`: each has an `input`, and may have `params`."""
+        return self.make_requests(self.source, random.Random(0))
+
+    def request(self, number):
+        return self.requests[number % len(self.requests)]
+
+    @property
+    def predict_path(self):
+        return f"/v1/models/{self.name}/predict?wait_s=300"
+
+    def add_to(self, stack, **manifest):
+        """Write the model's manifest, with every other key at its default."""
+        if self.runtime == "sklearn":
+            _train_iris(Path(self.source))
+        stack.add_model(self.name, runtime=self.runtime, source=self.source, **manifest)
+
+    def essence(self, output):
+        """What two servers must agree on."""
+        return [output[member] for member in self.compared] if self.compared else output
+
+
+def _prompts(source, rng):
+    # Left alone, so small a model stops within a few tokens, so each length is forced.
+    texts = _texts(source, _spaced(32, 48, 150, rng), lambda: "Summarize: " + _news(rng, 4))
+    return [
+        {"input": text, "params": {"min_new_tokens": length, "max_new_tokens": length}}
+        for text, length in zip(texts, _spaced(8, 64, 150, rng), strict=True)
+    ]
+
+
+def _articles(source, rng):
+    # The checkpoint's own settings apply: four beams, and 56 to 142 tokens out.
+    texts = _texts(source, _spaced(250, 450, 8, rng), lambda: _news(rng, 40))
+    return [{"input": text} for text in texts]
+
+
+def _reviews(source, rng):
+    texts = _texts(source, _spaced(8, 200, 128, rng), lambda: _review(rng, 40))
+    return [{"input": text} for text in texts]
+
+
+def _flowers(_source, rng):
+    from sklearn.datasets import load_iris
+
+    return [{"input": [row]} for row in rng.sample(load_iris().data.tolist(), 150)]
+
+
+def _news(rng, sentences):
+    parts = (_WHO, _DID, _WHAT, _WHY)
+    return " ".join(" ".join(map(rng.choice, parts)) + "." for _ in range(sentences))
+
+
+def _review(rng, sentences):
+    liking = rng.random()
+    verdicts = (rng.choice(_PRAISE if rng.random() < liking else _BLAME) for _ in range(sentences))
+    return " ".join(f"{rng.choice(_ASPECTS)} {verdict}." for verdict in verdicts)
+
+
+def _spaced(low, high, count, rng):
+    """Evenly spaced and shuffled, so that a short run still holds the whole range."""
+    return rng.sample([low + round(i * (high - low) / (count - 1)) for i in range(count)], count)
+
+
+def _texts(source, lengths, write):
+    """Texts from `write`, each cut to one of `lengths` in tokens, special ones included."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    texts = []
+    for length in lengths:
+        text = write()
+        tokens = tokenizer(text, truncation=True, max_length=length, return_offsets_mapping=True)
+        texts.append(text[: max(end for _, end in tokens["offset_mapping"])])
+    return texts
+
+
+def _train_iris(file):
+    import joblib
+    from sklearn.datasets import load_iris
+    from sklearn.linear_model import LogisticRegression
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    joblib.dump(LogisticRegression(max_iter=1000).fit(*load_iris(return_X_y=True)), file)
+
+
+FLAN = Workload("flan", "seq2seq", "google/flan-t5-small", _prompts, ("text", "tokens"))
+BART = Workload("bart", "seq2seq", "facebook/bart-large-cnn", _articles, ("text", "tokens"))
+SST2 = Workload(
+    "sst2",
+    "text-classification",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    _reviews,
+    ("label",),
+)
+IRIS = Workload("iris", "sklearn", str(OUTPUT / "iris" / "model.joblib"), _flowers)
+WORKLOADS = {workload.name: workload for workload in (FLAN, BART, SST2, IRIS)}
