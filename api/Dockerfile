@@ -1,0 +1,27 @@
+# Every role that loads no model: gateway, keeper, Flower and migrate. It has no torch.
+# From the repository's root: docker build -f api/Dockerfile -t celeriac-gateway .
+FROM python:3.11-slim-bookworm
+
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends curl tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 celeriac
+
+WORKDIR /src
+COPY pyproject.toml constraints.txt README.md ./
+COPY api api
+COPY cli cli
+COPY core core
+COPY migrations migrations
+COPY workers workers
+RUN --mount=type=cache,target=/root/.cache/pip \
+    pip install -c constraints.txt ".[gateway,worker,postgres]"
+
+# The gateway reads the manifests, so that it takes jobs for models that have no worker yet.
+COPY --chown=10001 models /models
+
+USER 10001
+WORKDIR /tmp
+EXPOSE 8000
+ENTRYPOINT ["tini", "--", "celeriac"]
+CMD ["gateway", "/models", "--host", "0.0.0.0"]

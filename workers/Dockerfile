@@ -1,0 +1,31 @@
+# The worker, for CPUs and NVIDIA GPUs alike: torch's wheel brings CUDA's libraries.
+# From the repository's root: docker build -f workers/Dockerfile -t celeriac-worker .
+FROM python:3.11-slim-bookworm
+
+# Downloads are kept under the home folder, so that is where the model cache is mounted.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends tini \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home --home-dir /cache celeriac
+
+# Leave out transformers for an image without torch.
+ARG EXTRAS=transformers,sklearn,mlflow,onnx,s3
+WORKDIR /src
+COPY pyproject.toml constraints.txt README.md ./
+COPY api api
+COPY cli cli
+COPY core core
+COPY migrations migrations
+COPY workers workers
+RUN --mount=type=cache,target=/root/.cache/pip \
+    pip install -c constraints.txt ".[worker,${EXTRAS}]"
+
+COPY --chown=10001 models /models
+
+# "utility" brings nvidia-smi, with which the worker finds its GPUs.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001
+WORKDIR /tmp
+# tini reaps the processes that a killed replica leaves behind.
+ENTRYPOINT ["tini", "--", "celeriac"]
+CMD ["worker", "/models"]
