@@ -5,7 +5,7 @@ import sys
 import typer
 
 from celeriac.errors import CeleriacError
-from celeriac_cli.commands import check, roles
+from celeriac_cli.commands import bulk, check, jobs, keys, predict, remote, roles, status
 
 app = typer.Typer(
     help="Queued inference for transformers and small models.",
@@ -16,6 +16,9 @@ app = typer.Typer(
 )
 for command in (
     roles.serve,
+    predict.predict,
+    bulk.bulk,
+    status.status,
     check.check,
     roles.gateway,
     roles.worker,
@@ -24,9 +27,10 @@ for command in (
     roles.migrate,
 ):
     app.command()(command)
+app.add_typer(jobs.app, name="jobs")
+app.add_typer(keys.app, name="keys")
 
 _SERVER_PACKAGES = {
-    "aiohttp",
     "alembic",
     "celery",
     "fastapi",
@@ -43,7 +47,8 @@ def main() -> None:
     try:
         app(prog_name="celeriac")
     except CeleriacError as error:
-        sys.exit(f"celeriac: {error}")
+        lines = [*f"celeriac: {error}".split("\n"), *getattr(error, "__notes__", [])]
+        sys.exit("\n".join(map(remote.printable, lines)))
     except ModuleNotFoundError as error:
         if error.name not in _SERVER_PACKAGES:
             raise

@@ -1,6 +1,71 @@
 """Celeriac's Python interface. Names that are not exported here are private."""
 
-from celeriac.errors import CeleriacError, InvalidInput, JobFailed
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from celeriac.errors import (
+    CeleriacError,
+    ConfigError,
+    DeadlineUnreachable,
+    IdempotencyConflict,
+    InvalidInput,
+    InvalidRequest,
+    JobFailed,
+    QueueFull,
+    RetryLater,
+    StoreUnavailable,
+    TooLarge,
+    UnknownJob,
+    UnknownModel,
+)
 from celeriac.model import Model
 
-__all__ = ["CeleriacError", "InvalidInput", "JobFailed", "Model"]
+# Every replica imports this package, and none needs an HTTP client.
+_MODULE_OF = {
+    "AsyncClient": "asynchronous",
+    "AsyncJob": "asynchronous",
+    "Client": "blocking",
+    "Job": "blocking",
+    "GatewayUnreachable": "errors",
+    "UnexpectedAnswer": "errors",
+    "WaitTimeout": "errors",
+}
+
+if TYPE_CHECKING:
+    from celeriac.client.asynchronous import AsyncClient, AsyncJob
+    from celeriac.client.blocking import Client, Job
+    from celeriac.client.errors import GatewayUnreachable, UnexpectedAnswer, WaitTimeout
+else:
+
+    def __getattr__(name):
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'celeriac' has no attribute {name!r}")
+        return getattr(import_module(f"celeriac.client.{_MODULE_OF[name]}"), name)
+
+    def __dir__():
+        return __all__
+
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "CeleriacError",
+    "Client",
+    "ConfigError",
+    "DeadlineUnreachable",
+    "GatewayUnreachable",
+    "IdempotencyConflict",
+    "InvalidInput",
+    "InvalidRequest",
+    "Job",
+    "JobFailed",
+    "Model",
+    "QueueFull",
+    "RetryLater",
+    "StoreUnavailable",
+    "TooLarge",
+    "UnexpectedAnswer",
+    "UnknownJob",
+    "UnknownModel",
+    "WaitTimeout",
+]

@@ -1,0 +1,89 @@
+"""Finds a column by its name, and with it a table's header and delimiter. Pure."""
+
+import csv
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from celeriac_cli.bulk.errors import BadFile
+
+HEADER_WITHIN_LINES = 30
+_DELIMITERS = ",;\t|"
+# A header of one column shows no delimiter, so none may split its rows. Decoding never gives this.
+_NO_DELIMITER = "\ud800"
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    line: int
+    """Where it ends, from 1."""
+    delimiter: str
+    names: list[str]
+    is_confirmed: bool
+    """Whether the next row has as many cells, and more than one."""
+
+    @property
+    def is_spaced(self) -> bool:
+        """Typed as `a, b`, so that the spaces after delimiters are not data."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+
+
+def matches(names: Sequence[str], column: str) -> list[int]:
+    """Where `column` is. Case and the spaces around a name count only to break a tie."""
+    wanted = _folded(column)
+    loose = [index for index, name in enumerate(names) if _folded(name) == wanted]
+    return [index for index in loose if names[index] == column] or loose
+
+
+def find_header(top: list[str], column: str | None) -> Header:
+    """The first row of these lines that names `column`."""
+    rows = [row for delimiter in _DELIMITERS for row in _rows(top, delimiter)]
+    rows.sort(key=lambda row: (row.line, -len(row.names)))
+    found = [row for row in rows if column and matches(row.names, column)]
+    if not found:
+        likeliest = max(rows, key=lambda row: (row.is_confirmed, _filled(row) > 1), default=None)
+        hint = f" Line {likeliest.line} has: {listed(likeliest.names)}." if likeliest else ""
+        if not column:
+            raise BadFile(f"Name the column to send, with --column.{hint}")
+        raise BadFile(f"No column is named {column!r} in the first {len(top)} lines.{hint}")
+
+    header = found[0]
+    if _filled(header) == 1 or not header.is_confirmed:
+        for rival in found:
+            if rival.line > header.line and _filled(rival) > 1 and _shape(rival) != _shape(header):
+                raise BadFile(
+                    f"Lines {header.line} and {rival.line} could each be the header, as both name "
+                    f"{column!r}. Remove the title, or put the row in quotes."
+                )
+    if len(header.names) == 1:
+        return Header(header.line, _NO_DELIMITER, header.names, is_confirmed=False)
+    return header
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name.strip()[:40]) for name in names[:20])
+
+
+def _rows(lines: list[str], delimiter: str) -> Iterator[Header]:
+    """Each row that is not blank, as the header that it would be."""
+    reader = csv.reader(lines, delimiter=delimiter)
+    rows = []
+    with suppress(csv.Error):
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                rows.append((reader.line_num, cells))
+    for (line, cells), (_, following) in zip(rows, [*rows[1:], (0, [])], strict=False):
+        yield Header(line, delimiter, cells, len(cells) == len(following) > 1)
+
+
+def _filled(row: Header) -> int:
+    return sum(bool(name.strip()) for name in row.names)
+
+
+def _shape(row: Header) -> tuple[str, int]:
+    return row.delimiter, _filled(row)
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().strip('"').casefold()

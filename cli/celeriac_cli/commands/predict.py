@@ -1,0 +1,77 @@
+"""`celeriac predict`."""
+
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, BadParameter, Option
+
+from celeriac.errors import CeleriacError
+from celeriac_cli.commands import remote
+
+if TYPE_CHECKING:
+    from celeriac.client.calls import Calls
+    from celeriac.jobs import Job
+
+_RETRY_S = 60
+
+
+def predict(
+    model: Annotated[str, Argument(metavar="MODEL")],
+    input: Annotated[
+        str, Argument(metavar="INPUT", help="JSON, or else plain text. - reads standard input.")
+    ],
+    params: remote.Params = "{}",
+    priority: Literal["high", "normal", "low"] = "normal",
+    deadline_s: Annotated[
+        float | None, Option(help="Refuse or expire the job if it can't end in this time.")
+    ] = None,
+    timeout_s: Annotated[
+        float | None, Option(min=0, help="Stop waiting after this time. The job goes on.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the whole job.")] = False,
+    url: remote.Url = None,
+    api_key: remote.ApiKey = None,
+) -> None:
+    """Run one job, and print its output as JSON."""
+    import asyncio
+
+    from celeriac.client.calls import output_of
+
+    value, job_params = _read_input(input), remote.read_params(params)
+
+    async def run(calls: "Calls") -> "Job":
+        await remote.check_model(calls, model)
+        # Submitted apart from the wait, so that the id is known if Ctrl-C comes.
+        job = await calls.submit(
+            model, value, job_params, priority, deadline_s, timeout_s=timeout_s
+        )
+        try:
+            return await calls.wait(job, timeout_s)
+        except asyncio.CancelledError:
+            with suppress(CeleriacError):
+                left = await remote.ask(calls, "POST", f"/v1/jobs/{job.id}/cancel")
+                remote.tell(f"Job {job.id} is {left['status']}.")
+            raise
+
+    job = remote.talk(url, api_key, run, _RETRY_S)
+    if as_json:
+        remote.print_json(job)
+    output_of(job)
+    if not as_json:
+        remote.print_json(job.output, indent=0)
+        for warning in job.warnings:
+            remote.tell(f"Warning: {warning}")
+
+
+def _read_input(text: str) -> Any:
+    import msgspec
+
+    try:
+        if text == "-":
+            text = sys.stdin.buffer.read().decode("utf-8-sig").rstrip("\r\n")
+        return msgspec.json.decode(text)
+    except UnicodeError:
+        raise BadParameter("It is not UTF-8 text.", param_hint="INPUT") from None
+    except (ValueError, RecursionError):
+        return text

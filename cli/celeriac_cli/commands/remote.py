@@ -1,0 +1,113 @@
+"""What the commands that talk to a gateway share: flags, the connection, and safe printing."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from typer import BadParameter, Option, echo
+
+from celeriac.errors import UnknownModel
+
+if TYPE_CHECKING:
+    from celeriac.client.calls import Calls
+
+T = TypeVar("T")
+
+Url = Annotated[
+    str | None, Option(help="The gateway. [default: CELERIAC_URL, or http://127.0.0.1:8000]")
+]
+ApiKey = Annotated[str | None, Option(help="[default: CELERIAC_API_KEY]")]
+Params = Annotated[
+    str, Option(metavar="JSON", show_default=False, help="Such as '{\"num_beams\": 4}'.")
+]
+
+# Control characters, those that reorder text or break a line, and bytes that were not UTF-8.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def talk(
+    url: str | None,
+    api_key: str | None,
+    work: "Callable[[Calls], Awaitable[T]]",
+    retry_s: float = 0,
+) -> T:
+    import asyncio
+
+    from celeriac.client.calls import Calls
+
+    async def connected() -> T:
+        calls = Calls(url, api_key, retry_s)
+        try:
+            return await work(calls)
+        finally:
+            await calls.connection.close()
+
+    return asyncio.run(connected())
+
+
+async def ask(calls: "Calls", method: str, path: str, **query: str) -> dict[str, Any]:
+    """One request, never repeated: a person at a wrong URL should hear so at once."""
+    from celeriac.client.patience import Patience
+
+    return await calls.connection.request(method, path, dict, Patience(0), query=query)
+
+
+async def check_model(calls: "Calls", model: str) -> None:
+    """Fail early on a wrong URL, key or name, and explain a wait that may have no end."""
+    from celeriac.client.calls import model_path
+
+    try:
+        status = await ask(calls, "GET", model_path(model))
+    except UnknownModel as error:
+        names = (await ask(calls, "GET", "/v1/models"))["models"]
+        more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+        error.add_note(f"The gateway has: {', '.join(names[:10]) or 'no models'}{more}.")
+        raise
+    if not status["replicas"]:
+        tell(f"No worker serves {model} now. Its jobs wait until one does.")
+
+
+def read_params(text: str) -> dict[str, Any]:
+    import msgspec
+
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise BadParameter(f"It must be a JSON object. {error}", param_hint="--params") from None
+
+
+def printable(text: str) -> str:
+    """One line that a terminal shows and does not obey. The escapes are valid inside JSON."""
+    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def tell(message: str) -> None:
+    echo(printable(message), err=True)
+
+
+def print_json(document: Any, indent: int = 2) -> None:
+    """An indent of 0 gives one line."""
+    import msgspec
+
+    text = msgspec.json.format(msgspec.json.encode(document), indent=indent).decode()
+    echo("\n".join(map(printable, text.split("\n"))))
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> list[str]:
+    """Lines of aligned columns, headed by the rows' keys. Nothing is cut or wrapped."""
+    if not rows:
+        return []
+    cells = [list(rows[0])]
+    cells += [["-" if v is None else printable(str(v)) for v in row.values()] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+
+
+def duration(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,112 @@
+"""`celeriac status`."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option, echo
+
+from celeriac.errors import StoreUnavailable
+from celeriac_cli.commands import options, remote
+
+if TYPE_CHECKING:
+    from celeriac.client.calls import Calls
+
+_WATCH_EVERY_S = 1
+
+
+def status(
+    watch: Annotated[bool, Option("--watch", help="Update every second, until Ctrl-C.")] = False,
+    as_json: options.AsJson = False,
+    url: remote.Url = None,
+    api_key: remote.ApiKey = None,
+) -> None:
+    """Show each model's queue, speed and replicas, and name the bottleneck."""
+    if watch:
+        remote.talk(url, api_key, lambda calls: _watch(calls, as_json))
+    elif as_json:
+        remote.print_json(remote.talk(url, api_key, _read))
+    else:
+        echo(render(remote.talk(url, api_key, _read)))
+
+
+async def _read(calls: "Calls") -> dict[str, Any]:
+    return await remote.ask(calls, "GET", "/v1/status")
+
+
+async def _watch(calls: "Calls", as_json: bool) -> None:
+    import asyncio
+
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from celeriac.client.errors import GatewayUnreachable
+
+    console = Console()
+    is_redrawn = console.is_interactive and not as_json
+    live = Live(console=console, auto_refresh=False)
+    document, outage = await _read(calls), None
+    try:
+        if is_redrawn:
+            live.start()
+        while True:
+            if is_redrawn:
+                text = remote.printable(outage) if outage else render(document)
+                live.update(Text(text), refresh=True)
+            elif outage:
+                remote.tell(outage)
+            elif as_json:
+                remote.print_json(document, indent=0)
+            else:
+                echo(render(document) + "\n")
+            await asyncio.sleep(_WATCH_EVERY_S)
+            try:
+                document, outage = await _read(calls), None
+            except (GatewayUnreachable, StoreUnavailable) as error:
+                outage = f"{error} Still trying."
+    finally:
+        live.stop()
+
+
+def render(document: dict[str, Any]) -> str:
+    models = document["models"]
+    load_errors = {
+        f"{model['name']} on {replica['worker']}: {replica['error']}": None
+        for model in models
+        for replica in model["replicas"]
+        if replica["error"]
+    }
+    gateways = [f"{one['name']} {_share(one['cpu']) or '-'}" for one in document["gateways"]]
+    notes = [
+        *load_errors,
+        *([f"Gateway CPU: {', '.join(gateways)}"] if gateways else []),
+        document["bottleneck"]["message"],
+    ]
+    lines = remote.table([_row(model) for model in models]) or ["No models are registered."]
+    return "\n".join([*lines, "", *map(remote.printable, notes)])
+
+
+def _row(model: dict[str, Any]) -> dict[str, object]:
+    replicas = model["replicas"]
+    states = Counter(replica["state"] for replica in replicas)
+    return {
+        "MODEL": model["name"],
+        "QUEUED": model["queued"],
+        "RUNNING": model["running"],
+        "OLDEST": remote.duration(model["oldest_s"]),
+        "JOBS/S": _figure(model["rate"]),
+        "P50": remote.duration(model["p50_s"]),
+        "P99": remote.duration(model["p99_s"]),
+        "BATCH": _figure(model["batch_size"]),
+        "BUSY": _share(model["replica_use"]),
+        "REPLICAS": ", ".join(f"{count} {state}" for state, count in states.items()) or "no worker",
+        "DEVICES": ",".join(sorted({replica["device"] for replica in replicas})) or None,
+    }
+
+
+def _figure(value: float | None) -> str | None:
+    return None if value is None else f"{value:.{0 if value >= 100 else 1}f}"
+
+
+def _share(value: float | None) -> str | None:
+    return None if value is None else f"{value:.0%}"

@@ -1,0 +1,1 @@
+"""The Python client. Its logic is asynchronous, and `Client` runs that on a thread."""
