@@ -12,20 +12,30 @@ from celeriac_workers.runtimes.base import Answer, Engine, Failure, Request, Res
 class Metered(Engine):
     """A generator is timed by the step. A batcher is timed from a claim to its last call."""
 
-    def __init__(self, engine: Engine, max_batch: int) -> None:
+    def __init__(self, engine: Engine, max_batch: int, gather_s: float = 0) -> None:
         self.examples = engine.examples
         self._engine = engine
         self._max_batch = max_batch
+        self._gather_s = gather_s
         self._continuous = not isinstance(engine, Batcher)
         self._meter = Meter(self._continuous)
         self._is_warm = False
+        self._overhead_s = 0.0
         self._steps = 0
         self._joined: dict[str, tuple[int, int | None]] = {}
         self._batch_jobs, self._batch_s, self._batch_failed = 0, 0.0, False
 
     def cost(self) -> Cost | None:
         engine = self._engine
-        return self._meter.cost(engine.max_jobs if isinstance(engine, Batcher) else self._max_batch)
+        max_batch = engine.max_jobs if isinstance(engine, Batcher) else self._max_batch
+        return self._meter.cost(max_batch, self._gather_s)
+
+    def charge(self, seconds: float) -> None:
+        """Add the time that claiming and settling took to the next step's.
+
+        For a small model that is most of the cost.
+        """
+        self._overhead_s += seconds
 
     def __len__(self) -> int:
         return len(self._engine)
@@ -50,7 +60,7 @@ class Metered(Engine):
     def step(self) -> list[Result]:
         jobs, started = len(self._engine), time.perf_counter()
         results = self._engine.step()
-        seconds = time.perf_counter() - started
+        seconds, self._overhead_s = time.perf_counter() - started + self._overhead_s, 0.0
         if self._continuous:
             self._record_step(jobs, seconds, results)
         else:
@@ -60,7 +70,9 @@ class Metered(Engine):
         return results
 
     def drop(self, job_id: str) -> None:
-        self._joined.pop(job_id, None)
+        if job_id in self._joined:
+            first_step, limit = self._joined.pop(job_id)
+            self._meter.add_unfinished(self._steps - first_step, limit)
         self._engine.drop(job_id)
 
     def _record_step(self, jobs: int, seconds: float, results: list[Result]) -> None:
