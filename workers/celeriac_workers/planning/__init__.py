@@ -1,0 +1,1 @@
+"""`celeriac plan`: measure a model, simulate its queue, and advise on replicas."""

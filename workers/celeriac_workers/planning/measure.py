@@ -1,0 +1,63 @@
+"""Profiles a model in a process of its own, with the device and the threads of a replica."""
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from celeriac import values
+from celeriac.errors import ConfigError
+from celeriac.processes import describe_exit, python_command
+from celeriac.repository import ModelEntry, Repository
+from celeriac_workers.planning.advice import Host, Profile
+from celeriac_workers.worker import machine
+from celeriac_workers.worker.placement import device_for, plan_seats, threads_each
+from celeriac_workers.worker.process import _QUIET, _THREAD_VARIABLES
+
+
+class Order(msgspec.Struct):
+    folder: str
+    manifest_json: str
+    device: str
+    samples: dict[str, msgspec.Raw]
+    """Inputs, by what a message should call them. If there are none, the runtime's own are used."""
+
+
+def measure(
+    entry: ModelEntry, repository: Repository, samples: Mapping[str, msgspec.Raw]
+) -> tuple[Profile, Host]:
+    """`samples` stand in for the manifest's examples. The repository decides the threads."""
+    manifest = entry.manifest
+    if manifest.runtime == "pipeline":
+        raise ConfigError(f"{entry.name} is a pipeline. Plan each of the models that it calls.")
+    gpus, cores = machine.visible_gpus(), machine.cores()
+    manifests = {name: other.manifest for name, other in repository.models.items()}
+    threads = threads_each(cores, plan_seats(manifests, len(gpus)), manifests)
+    kind, _, index = device_for(manifest, len(gpus)).partition(":")
+    usable = [] if kind == "cpu" else gpus[int(index) : int(index) + 1] if index else gpus
+    mask = max(usable, key=lambda gpu: gpu.free_bytes).mask if usable else ""
+    device = "cuda" if usable else "cpu"
+    environment = _QUIET | dict.fromkeys(_THREAD_VARIABLES, str(threads)) | dict(os.environ)
+
+    examples = {
+        f"example {n}": msgspec.Raw(values.encode(example))
+        for n, example in enumerate(manifest.examples, 1)
+    }
+    folder = str(entry.folder or Path.cwd())
+    order = Order(folder, manifest.model_dump_json(), device, dict(samples) or examples)
+    child = subprocess.run(
+        python_command("celeriac_workers.planning"),
+        input=msgspec.json.encode(order),
+        stdout=subprocess.PIPE,
+        env=environment | {"CUDA_VISIBLE_DEVICES": mask},
+    )
+    found = (
+        msgspec.json.decode(child.stdout, type=Profile | str)
+        if child.stdout
+        else f"Its process {describe_exit(child.returncode)}."
+    )
+    if isinstance(found, str):
+        raise ConfigError(f"{entry.name} could not be measured. {found}")
+    return found, Host(device, threads, cores, len(usable))
