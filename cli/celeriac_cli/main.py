@@ -5,7 +5,7 @@ import sys
 import typer
 
 from celeriac.errors import CeleriacError
-from celeriac_cli.commands import bulk, check, jobs, keys, predict, remote, roles, status
+from celeriac_cli.commands import bulk, check, jobs, keys, plan, predict, remote, roles, status
 
 app = typer.Typer(
     help="Queued inference for transformers and small models.",
@@ -19,6 +19,7 @@ for command in (
     predict.predict,
     bulk.bulk,
     status.status,
+    plan.plan,
     check.check,
     roles.gateway,
     roles.worker,

@@ -41,12 +41,14 @@ def find_header(top: list[str], column: str | None) -> Header:
     rows = [row for delimiter in _DELIMITERS for row in _rows(top, delimiter)]
     rows.sort(key=lambda row: (row.line, -len(row.names)))
     found = [row for row in rows if column and matches(row.names, column)]
+    if not rows:
+        raise BadFile("It has no header row.")
     if not found:
-        likeliest = max(rows, key=lambda row: (row.is_confirmed, _filled(row) > 1), default=None)
-        hint = f" Line {likeliest.line} has: {listed(likeliest.names)}." if likeliest else ""
+        likeliest = max(rows, key=lambda row: (row.is_confirmed and _filled(row) > 1, -row.line))
+        hint = f" Line {likeliest.line} has: {listed(likeliest.names)}."
         if not column:
             raise BadFile(f"Name the column to send, with --column.{hint}")
-        raise BadFile(f"No column is named {column!r} in the first {len(top)} lines.{hint}")
+        raise BadFile(f"No column is named {column!r}.{hint}")
 
     header = found[0]
     if _filled(header) == 1 or not header.is_confirmed:

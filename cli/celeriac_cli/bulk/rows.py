@@ -65,7 +65,8 @@ class RowFile:
         # Bytes that are not UTF-8 are kept as surrogates, so that they spoil only their own row.
         with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
-                if number == 1 and "\0" in line:
+                # UTF-16 and spreadsheets' own formats would otherwise pass as rows of nonsense.
+                if number == 1 and (line[0] == "\udcff" or "\0" in line.rstrip("\0\n")):
                     raise BadFile(f"It {_NOT_UTF_8}.")
                 if len(line) == _MAX_LINE:
                     raise BadFile(f"Line {number} is past the limit of {_MAX_LINE:,} characters.")
@@ -74,8 +75,8 @@ class RowFile:
 
 def _text_rows(lines: Iterator[str]) -> Iterator[str | BadRow]:
     for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield _decoded(number, line.removesuffix("\n"))
+        if text := line.rstrip():
+            yield _decoded(number, text)
 
 
 def _json_rows(lines: Iterator[str], column: str | None) -> Iterator[Any]:
@@ -105,7 +106,8 @@ def _json_row(number: int, text: str, column: str | None) -> Any:
     found = matches(names, column)
     if len(found) == 1:
         return value[names[found[0]]]
-    return BadRow(number, f"has {'several of' if found else 'no'} {column!r}: {listed(names)}")
+    count = "several members" if found else "no member"
+    return BadRow(number, f"has {count} named {column!r}, among {listed(names) or 'none'}")
 
 
 def _table_rows(lines: Iterator[str], column: str | None) -> Iterator[str | BadRow]:

@@ -13,7 +13,7 @@ _SOME_ROWS_FAILED = 3
 
 
 def bulk(
-    model: Annotated[str, Argument(metavar="MODEL")],
+    model: Annotated[str, Argument(metavar="MODEL", help="The model's name.")],
     file: Annotated[Path, Argument(metavar="FILE", help="JSON Lines, CSV or text, in UTF-8.")],
     output: Annotated[
         Path, Option("--output", "-o", metavar="OUT.jsonl", help="Gets one line per row, in order.")

@@ -17,12 +17,14 @@ _RETRY_S = 60
 
 
 def predict(
-    model: Annotated[str, Argument(metavar="MODEL")],
+    model: Annotated[str, Argument(metavar="MODEL", help="The model's name.")],
     input: Annotated[
         str, Argument(metavar="INPUT", help="JSON, or else plain text. - reads standard input.")
     ],
     params: remote.Params = "{}",
-    priority: Literal["high", "normal", "low"] = "normal",
+    priority: Annotated[
+        Literal["high", "normal", "low"], Option(help="Higher goes first.")
+    ] = "normal",
     deadline_s: Annotated[
         float | None, Option(help="Refuse or expire the job if it can't end in this time.")
     ] = None,
@@ -33,7 +35,7 @@ def predict(
     url: remote.Url = None,
     api_key: remote.ApiKey = None,
 ) -> None:
-    """Run one job, and print its output as JSON."""
+    """Run one job, and print its output as JSON. Ctrl-C cancels it."""
     import asyncio
 
     from celeriac.client.calls import output_of

@@ -20,7 +20,7 @@ def status(
     url: remote.Url = None,
     api_key: remote.ApiKey = None,
 ) -> None:
-    """Show each model's queue, speed and replicas, and name the bottleneck."""
+    """Show queues, speeds and replicas, and name the bottleneck."""
     if watch:
         remote.talk(url, api_key, lambda calls: _watch(calls, as_json))
     elif as_json:
