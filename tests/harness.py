@@ -70,7 +70,12 @@ class Process:
     def start(self):
         with self.log_file.open("a") as log:
             self.popen = subprocess.Popen(
-                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True, **self.options
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                **self.options,
             )
         self.pid = self.popen.pid
 
@@ -79,7 +84,11 @@ class Process:
 
     def descendants(self):
         with suppress(psutil.NoSuchProcess):
-            return psutil.Process(self.pid).children(recursive=True) if self.popen.poll() is None else []
+            return (
+                psutil.Process(self.pid).children(recursive=True)
+                if self.popen.poll() is None
+                else []
+            )
         return []
 
     def send(self, number):
@@ -103,15 +112,21 @@ class Api(httpx.Client):
     def __init__(self, port):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         limits = httpx.Limits(max_connections=None)
-        super().__init__(base_url=self.url, timeout=90, trust_env=False, verify=False, limits=limits)
+        super().__init__(
+            base_url=self.url, timeout=90, trust_env=False, verify=False, limits=limits
+        )
 
     def submit(self, model, input, headers=None, **fields):
         """Gives the response."""
-        return self.post(f"/v1/models/{model}/jobs", json={"input": input, **fields}, headers=headers)
+        return self.post(
+            f"/v1/models/{model}/jobs", json={"input": input, **fields}, headers=headers
+        )
 
     def predict(self, model, input, wait_s=80, **fields):
         """Gives the response."""
-        return self.post(f"/v1/models/{model}/predict?wait_s={wait_s}", json={"input": input, **fields})
+        return self.post(
+            f"/v1/models/{model}/predict?wait_s={wait_s}", json={"input": input, **fields}
+        )
 
     def queue(self, model, input, **fields):
         """Gives the id of a job that must be accepted."""
@@ -134,7 +149,9 @@ class Api(httpx.Client):
         return self.get(f"/v1/models/{name}").json()
 
     def replicas(self, name, state="ready"):
-        return [replica for replica in self.model(name).get("replicas", []) if replica["state"] == state]
+        return [
+            replica for replica in self.model(name).get("replicas", []) if replica["state"] == state
+        ]
 
     def await_ready(self, *names, replicas=1, timeout_s=120):
         for name in names:
@@ -170,7 +187,9 @@ class Stack:
 
     def add_puppet(self, name, options=None, **manifest):
         options = {"journal": str(self.folder / f"{name}.journal"), **(options or {})}
-        return self.add_model(name, [PUPPET], runtime="python", source="puppet.py:Puppet", options=options, **manifest)
+        return self.add_model(
+            name, [PUPPET], runtime="python", source="puppet.py:Puppet", options=options, **manifest
+        )
 
     def journal(self, name, event="call"):
         """What a puppet has done."""
@@ -193,13 +212,22 @@ class Stack:
     def run(self, *arguments, **variables):
         """Run a `celeriac` command to its end."""
         command = [*CELERIAC, *map(str, arguments)]
-        return subprocess.run(command, cwd=self.folder, env=self.environment | variables, capture_output=True, text=True, timeout=240)
+        return subprocess.run(
+            command,
+            cwd=self.folder,
+            env=self.environment | variables,
+            capture_output=True,
+            text=True,
+            timeout=240,
+        )
 
     def serve(self, *arguments, flower=False, **variables):
         """Start `celeriac serve`, and wait for its gateway. The process has an `api`."""
         port, self.flower_port = free_port(), free_port()
         flags = ["--flower-port", self.flower_port] if flower else ["--no-flower"]
-        process = self._with_api(self.role("serve", "--port", port, *flags, *arguments, **variables), port)
+        process = self._with_api(
+            self.role("serve", "--port", port, *flags, *arguments, **variables), port
+        )
         self.redis_url = (self.state / "redis.url").read_text().strip()
         self.redis = redis.Redis.from_url(self.redis_url)
         return process
@@ -207,8 +235,21 @@ class Stack:
     def start_redis(self, *options):
         """Start a Redis for roles that run one by one."""
         port = free_port()
-        base = ["--port", port, "--bind", "127.0.0.1", "--save", "", "--appendonly", "yes", "--appendfsync", "no"]
-        process = self.start("redis", [shutil.which("redis-server") or "valkey-server", *base, *options])
+        base = [
+            "--port",
+            port,
+            "--bind",
+            "127.0.0.1",
+            "--save",
+            "",
+            "--appendonly",
+            "yes",
+            "--appendfsync",
+            "no",
+        ]
+        process = self.start(
+            "redis", [shutil.which("redis-server") or "valkey-server", *base, *options]
+        )
         self.redis_url = self.environment["CELERIAC_REDIS_URL"] = f"redis://127.0.0.1:{port}/0"
         self.redis = redis.Redis.from_url(self.redis_url)
         eventually(self.redis.ping)
@@ -217,7 +258,9 @@ class Stack:
     def migrate(self):
         from celeriac.sql.database import Database
 
-        url = self.environment.get("CELERIAC_DATABASE_URL", f"sqlite:///{self.state / 'history.db'}")
+        url = self.environment.get(
+            "CELERIAC_DATABASE_URL", f"sqlite:///{self.state / 'history.db'}"
+        )
         database = Database(url)
         database.migrate()
         database.engine.dispose()
@@ -226,7 +269,9 @@ class Stack:
         """Start a gateway that knows the repository, and wait for it. The process has an `api`."""
         port = free_port()
         self.migrate()
-        return self._with_api(self.role("gateway", self.repository, "--port", port, **variables), port)
+        return self._with_api(
+            self.role("gateway", self.repository, "--port", port, **variables), port
+        )
 
     def worker(self, *arguments, **variables):
         return self.role("worker", self.repository, *arguments, **variables)
@@ -236,11 +281,31 @@ class Stack:
 
     def leftovers(self):
         """Keys that count or hold unfinished work. An idle system has none."""
-        live = ("job", "held", "waiting", "marks", "running", "claimed_at", "tolerances", "dropped")
-        patterns = ["model.*", "celeriac:deadlines", "celeriac:countdowns", *(f"celeriac:{kind}:*" for kind in live)]
+        live = (
+            "job",
+            "held",
+            "waiting",
+            "marks",
+            "running",
+            "claimed_at",
+            "tolerances",
+            "dropped",
+            "nested",
+            "steps",
+            "step_results",
+        )
+        patterns = [
+            "model.*",
+            "celeriac:deadlines",
+            "celeriac:countdowns",
+            "celeriac:callers",
+            *(f"celeriac:{kind}:*" for kind in live),
+        ]
         found = [key for pattern in patterns for key in self.redis.keys(pattern)]
         totals = self.redis.keys("celeriac:totals:*")
-        return found + [key for key in totals if any(int(n or 0) for n in self.redis.hmget(key, 1, 2, 3, 4))]
+        return found + [
+            key for key in totals if any(int(n or 0) for n in self.redis.hmget(key, 1, 2, 3, 4))
+        ]
 
     def _with_api(self, process, port):
         process.api = Api(port)

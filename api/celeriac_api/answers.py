@@ -1,12 +1,13 @@
 """The documents that routes answer with, besides a job and a problem."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from fastapi import Response
 
 from celeriac.fleet import ModelState
 from celeriac.jobs import Job
+from celeriac.store.tallies import GatewayLoad
 
 
 class JobPage(msgspec.Struct):
@@ -40,6 +41,27 @@ class ModelStatus(msgspec.Struct):
     oldest_s: float | None
     eta_s: float | None
     replicas: list[ReplicaStatus]
+
+
+class ModelActivity(ModelStatus):
+    """A model's status, with figures from the last 10 to 20 seconds. Null stands for unknown."""
+
+    rate: float | None
+    p50_s: float | None
+    p99_s: float | None
+    batch_size: float | None
+    replica_use: float | None
+
+
+class Bottleneck(msgspec.Struct):
+    code: Literal["none", "no_worker", "model_saturated", "gateway_saturated"]
+    message: str
+
+
+class Status(msgspec.Struct):
+    models: list[ModelActivity]
+    gateways: list[GatewayLoad]
+    bottleneck: Bottleneck
 
 
 class Canceled(msgspec.Struct):

@@ -1,9 +1,12 @@
 """What every route does with a job, whatever protocol it speaks."""
 
 import asyncio
+import os
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from fastapi import Request
@@ -15,28 +18,41 @@ from celeriac.jobs import Ended, Job, new_job_id
 from celeriac.settings import Settings
 from celeriac.sql.database import Database
 from celeriac.sql.history import History
+from celeriac.store import tallies
 from celeriac.store.connection import AsyncStore
 from celeriac.store.intake import Live
 from celeriac.webhook_targets import check_url
+from celeriac_api.access import Keyring, caller_of
 
 T = TypeVar("T")
 
 _JOB_ID = re.compile(r"[!-~]{1,128}")
 # Most waits are shorter than this, and so never pay for a task that watches their connection.
 _WATCH_CONNECTION_AFTER_S = 0.02
+_REPORT_LOAD_EVERY_S = 2.0
 
 
 class Gateway:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.desk = Desk(AsyncStore(settings.redis))
-        self.database = Database(settings.database)
-        self.history = History(self.database)
+        database = Database(settings.database)
+        database.create_if_missing()
+        self.history = History(database)
+        self.keyring = Keyring(settings, database, self.desk.store)
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        await self.keyring.refresh()
+        async with self.desk.open(self.keyring.follow(), self._report_load()):
+            yield
 
     async def submit(self, request: Request, submission: Submission, wait_s: float) -> Job:
         """Queue a job and wait for it. It is canceled if its caller leaves with no way back."""
         if submission.webhook is not None:
             self._check_webhook(submission.webhook)
+        caller = caller_of(request)
+        submission.caller, submission.max_queued = caller.name, caller.max_queued
         desk, job_id = self.desk, new_job_id()
         wake = desk.listener.expect(job_id)
         try:
@@ -47,30 +63,42 @@ class Gateway:
             on_leaving = None if is_traceable else lambda: desk.cancel(job_id)
             found = await _while_connected(request, desk.wait(live, wake, wait_s), on_leaving)
         except Replayed as replayed:
-            return await self.get(replayed.job_id, wait_s)
+            return await self.get(request, replayed.job_id, wait_s)
         finally:
             desk.listener.forget(job_id, wake)
-        return await self._describe(job_id, found)
+        return await self._describe(job_id, found, caller.scope)
 
-    async def get(self, job_id: str, wait_s: float = 0) -> Job:
-        desk = self.desk
+    async def get(self, request: Request, job_id: str, wait_s: float = 0) -> Job:
+        desk, scope = self.desk, caller_of(request).scope
         wake = desk.listener.expect(_checked(job_id))
         try:
-            found = await desk.find(job_id, listen=wait_s > 0)
+            found = await desk.find(job_id, listen=wait_s > 0, caller=scope)
             if wait_s and isinstance(found, Live):
                 found = await desk.wait(found, wake, wait_s)
         finally:
             desk.listener.forget(job_id, wake)
-        return await self._describe(job_id, found)
+        return await self._describe(job_id, found, scope)
 
-    async def cancel(self, job_id: str) -> Job:
-        return await self._describe(job_id, await self.desk.cancel(_checked(job_id)))
+    async def cancel(self, request: Request, job_id: str) -> Job:
+        scope = caller_of(request).scope
+        return await self._describe(job_id, await self.desk.cancel(_checked(job_id), scope), scope)
 
-    async def _describe(self, job_id: str, found: Live | Ended | None) -> Job:
+    async def _describe(self, job_id: str, found: Live | Ended | None, scope: str | None) -> Job:
         found = found or await asyncio.to_thread(self.history.get, job_id)
-        if found is None:
+        if found is None or scope not in (None, found.record.caller):
             raise UnknownJob(job_id)
         return self.desk.describe(found)
+
+    async def _report_load(self) -> None:
+        name = f"{socket.gethostname()}:{os.getpid()}"
+        while True:
+            cpu_s, wall_s = time.thread_time(), time.monotonic()
+            await asyncio.sleep(_REPORT_LOAD_EVERY_S)
+            cpu = (time.thread_time() - cpu_s) / (time.monotonic() - wall_s)
+            with suppress(StoreUnavailable):
+                await self.desk.store.run(
+                    tallies.report_gateway(name, cpu, 3 * _REPORT_LOAD_EVERY_S)
+                )
 
     def _check_webhook(self, url: str) -> None:
         if not self.settings.webhook_secret:

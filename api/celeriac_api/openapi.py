@@ -7,12 +7,22 @@ from fastapi import FastAPI
 
 from celeriac.jobs import Job
 from celeriac_api import problems
-from celeriac_api.answers import Canceled, Health, JobPage, ModelList, ModelStatus
+from celeriac_api.answers import Canceled, Health, JobPage, ModelList, ModelStatus, Status
 from celeriac_api.reading import MAX_WAIT_S, JobRequest
 
 Json = dict[str, Any]
 
-_DOCUMENTS = (Job, JobRequest, JobPage, ModelList, ModelStatus, Canceled, Health, problems.Problem)
+_DOCUMENTS = (
+    Job,
+    JobRequest,
+    JobPage,
+    ModelList,
+    ModelStatus,
+    Status,
+    Canceled,
+    Health,
+    problems.Problem,
+)
 
 _JOB_EXAMPLE: Json = {
     "id": "019b56f0-7c1e-7a40-9d55-3b1f0c6e2a91",
@@ -53,7 +63,7 @@ def answer(document: type, description: str) -> Json:
 
 def errors(*codes: str) -> dict[int | str, Json]:
     by_status: dict[int, list[str]] = {}
-    for code in (*codes, "store_unavailable"):
+    for code in (*codes, "unauthorized", "store_unavailable"):
         by_status.setdefault(problems.STATUS_OF.get(code, 500), []).append(f"`{code}`")
     content = {problems.MEDIA_TYPE: {"schema": _schema(problems.Problem)}}
     return {
@@ -106,7 +116,11 @@ def install(app: FastAPI) -> None:
         _, schemas = msgspec.json.schema_components(
             _DOCUMENTS, ref_template="#/components/schemas/{name}"
         )
-        description.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        components = description.setdefault("components", {})
+        components.setdefault("schemas", {}).update(schemas)
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        # No key is needed until the first one is made.
+        description["security"] = [{}, {"key": []}]
         return description
 
     app.openapi = describe  # type: ignore[method-assign]

@@ -1,13 +1,11 @@
 """Runs the gateway on uvicorn."""
 
-import gc
 import logging
-import resource
 import socket
-from contextlib import suppress
 
 import uvicorn
 
+from celeriac.processes import allow_many_connections, calm_collector
 from celeriac.repository import read_repository
 from celeriac.settings import Settings
 from celeriac.store import registry
@@ -36,9 +34,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        # Full collections over the imported modules would set the tail latency.
-        gc.freeze()
-        gc.set_threshold(20_000, 20, 100)
+        calm_collector()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._gateway.desk.release_waiters()
@@ -59,12 +55,5 @@ def run_gateway(settings: Settings, listener: socket.socket) -> None:
             )
         )
     store.redis.close()
-    _allow_many_connections()
+    allow_many_connections()
     _Server(gateway).run([listener])
-
-
-def _allow_many_connections() -> None:
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = 65536 if hard_limit == resource.RLIM_INFINITY else hard_limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))

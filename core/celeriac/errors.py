@@ -23,6 +23,14 @@ class InvalidRequest(CeleriacError):
     code = "invalid_request"
 
 
+class Unauthorized(CeleriacError):
+    code = "unauthorized"
+
+
+class Forbidden(CeleriacError):
+    code = "forbidden"
+
+
 class TooLarge(CeleriacError):
     code = "too_large"
 
@@ -78,6 +86,10 @@ class QueueFull(Refused):
 
 class DeadlineUnreachable(Refused):
     code = "deadline_unreachable"
+
+
+class QuotaExceeded(Refused):
+    code = "quota_exceeded"
 
 
 class JobFailed(CeleriacError):

@@ -22,6 +22,17 @@ class JobError(msgspec.Struct):
     message: str
 
 
+class StepRecord(msgspec.Struct, omit_defaults=True):
+    """What a pipeline's record keeps of one of its steps."""
+
+    id: str
+    model: str
+    status: Status
+    created_at: float
+    started_at: float | None = None
+    finished_at: float | None = None
+
+
 class Record(msgspec.Struct, omit_defaults=True):
     """A job's state, as the scripts keep it. Times are Unix seconds on Redis's clock."""
 
@@ -40,6 +51,12 @@ class Record(msgspec.Struct, omit_defaults=True):
     """Sent by a stock Celery client."""
     stored: bool = False
     """Its whole message is under a key of its own."""
+    caller: str | None = None
+    """The name of the API key that it came with."""
+    parent: str | None = None
+    """The pipeline's job that it is a step of."""
+    depth: int = 0
+    steps: list[StepRecord] | None = None
     webhook: str | None = None
     listeners: list[str] | None = None
     replica: str | None = None
@@ -64,6 +81,16 @@ class Timings(msgspec.Struct):
     run_s: float | None
 
 
+class Step(msgspec.Struct):
+    """A job that a pipeline's run has called for."""
+
+    id: str
+    model: str
+    status: Status
+    created_at: datetime
+    timings: Timings
+
+
 class Job(msgspec.Struct):
     """A job, in any state."""
 
@@ -81,6 +108,7 @@ class Job(msgspec.Struct):
     batch_size: int | None
     model_version: str | None
     warnings: list[str]
+    steps: list[Step] | msgspec.UnsetType = msgspec.UNSET
 
 
 class _Entry(msgspec.Struct):
@@ -124,10 +152,18 @@ def document(
         batch_size=record.batch_size,
         model_version=record.model_version,
         warnings=record.warnings,
+        steps=_steps(record.steps) if record.steps else msgspec.UNSET,
     )
 
 
-def timings(record: Record) -> Timings:
+def _steps(steps: list[StepRecord]) -> list[Step]:
+    return [
+        Step(s.id, s.model, s.status, datetime.fromtimestamp(s.created_at, UTC), timings(s))
+        for s in sorted(steps, key=lambda step: (step.created_at, step.id))
+    ]
+
+
+def timings(record: Record | StepRecord) -> Timings:
     return Timings(
         queued_s=_span(record.created_at, record.started_at or record.finished_at),
         run_s=_span(record.started_at, record.finished_at),
@@ -141,8 +177,11 @@ def _span(start: float | None, end: float | None) -> float | None:
 def new_job_id() -> str:
     """A UUIDv7 with sub-millisecond time, so that one process's ids sort as they were made."""
     milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
-    noise = int.from_bytes(os.urandom(8)) >> 2 | 1 << 63
-    digits = f"{milliseconds:012x}7{nanoseconds * 4096 // 1_000_000:03x}{noise:016x}"
+    return uuid7(milliseconds, nanoseconds * 4096 // 1_000_000, os.urandom(8))
+
+
+def uuid7(milliseconds: int, sequence: int, noise: bytes) -> str:
+    digits = f"{milliseconds:012x}7{sequence:03x}{int.from_bytes(noise) >> 2 | 1 << 63:016x}"
     return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
 
 

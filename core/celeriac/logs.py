@@ -1,12 +1,35 @@
 """Log set-up, and a reporter for outages that would otherwise flood the log."""
 
+import json
 import logging
+from datetime import UTC, datetime
 
 
-def configure_logging(role: str, level: str) -> None:
-    logging.basicConfig(
-        format=f"%(asctime)s %(levelname)-7s {role}: %(message)s", datefmt="%H:%M:%S", force=True
-    )
+class _JsonLines(logging.Formatter):
+    def __init__(self, role: str) -> None:
+        super().__init__()
+        self._role = role
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "role": self._role,
+            "pid": record.process,
+            "message": record.getMessage(),
+            "job": getattr(record, "job", None),
+            "traceback": self.formatException(record.exc_info) if record.exc_info else None,
+        }
+        return json.dumps({name: value for name, value in line.items() if value is not None})
+
+
+def configure_logging(role: str, level: str, log_format: str) -> None:
+    """A line about a job gives its id as `extra={"job": id}`."""
+    text = logging.Formatter(f"%(asctime)s %(levelname)-7s {role}: %(message)s", "%H:%M:%S")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines(role) if log_format == "json" else text)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
     for package in ("celeriac", "celeriac_api", "celeriac_cli", "celeriac_workers"):
         logging.getLogger(package).setLevel(level.upper())
 

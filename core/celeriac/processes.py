@@ -1,7 +1,9 @@
-"""Starting and ending child processes so that none is left behind."""
+"""Setting processes up, and ending them so that none is left behind."""
 
 import ctypes
+import gc
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -18,6 +20,19 @@ def die_with_parent(how: signal.Signals = signal.SIGKILL) -> None:
     """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(how))
+
+
+def allow_many_connections() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65536 if hard_limit == resource.RLIM_INFINITY else hard_limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))
+
+
+def calm_collector() -> None:
+    """Once started: full collections over the imported modules would set the tail latency."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
 
 
 def python_command(module: str, *args: object) -> list[str]:

@@ -1,7 +1,7 @@
 """Settings. Each is a `CELERIAC_*` variable, which is how child processes get them."""
 
 import base64
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Network, IPv6Network, ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -27,6 +27,7 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     http_port: _Port = 8000
     gateways: int = Field(1, ge=1)
+    allow_anonymous: bool = False
     flower: bool = True
     flower_http_port: _Port = 5555
 
@@ -42,6 +43,7 @@ class Settings(BaseSettings):
     webhook_allow: Annotated[list[IPv4Network | IPv6Network], NoDecode] = []
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
 
     @field_validator("models", "webhook_allow", mode="before")
     @classmethod
@@ -75,6 +77,15 @@ class Settings(BaseSettings):
     @property
     def database(self) -> str:
         return self.database_url or f"sqlite:///{self.state_dir.resolve() / 'history.db'}"
+
+    @property
+    def needs_login(self) -> bool:
+        """Whether others can reach `host`, and nobody has said that they may come in unasked."""
+        try:
+            is_loopback = self.host == "localhost" or ip_address(self.host).is_loopback
+        except ValueError:
+            is_loopback = False
+        return not (is_loopback or self.allow_anonymous)
 
     def environment(self) -> dict[str, str]:
         """The variables that give a child process these settings."""

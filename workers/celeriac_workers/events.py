@@ -15,6 +15,7 @@ def begun(record: Record) -> list[Event]:
         "uuid": record.id,
         "timestamp": record.created_at,
         "name": task_name(record.model),
+        "parent_id": record.parent,
         "args": "",
         "kwargs": "",
         "retries": max(0, record.attempts - 1),

@@ -13,6 +13,7 @@ from celeriac.manifest import NAME_PATTERN
 from celeriac.store import keys
 from celeriac.store.connection import reaching_redis
 from celeriac_api import openapi
+from celeriac_api.access import caller_of
 from celeriac_api.answers import JobPage, json_response
 from celeriac_api.gateway import gateway_of
 from celeriac_api.reading import wait_s_of
@@ -34,14 +35,14 @@ _RESPONSES = {
 async def get_job(request: Request) -> Response:
     """Read a job, at once or when it ends."""
     return json_response(
-        await gateway_of(request).get(request.path_params["id"], wait_s_of(request, 0))
+        await gateway_of(request).get(request, request.path_params["id"], wait_s_of(request, 0))
     )
 
 
 @router.post("/{id}/cancel", responses=_RESPONSES, openapi_extra={"parameters": [_JOB_ID]})
 async def cancel_job(request: Request) -> Response:
     """Cancel a job. One that has ended stays as it is."""
-    return json_response(await gateway_of(request).cancel(request.path_params["id"]))
+    return json_response(await gateway_of(request).cancel(request, request.path_params["id"]))
 
 
 @router.post(
@@ -63,7 +64,7 @@ async def cancel_job(request: Request) -> Response:
 async def retry_job(request: Request) -> Response:
     """Queue a failed job's input and params as a new job."""
     gateway = gateway_of(request)
-    old = await gateway.get(request.path_params["id"])
+    old = await gateway.get(request, request.path_params["id"])
     if old.status != "failed":
         raise InvalidRequest(
             f"Only failed jobs keep their input. This one's status is {old.status}."
@@ -92,7 +93,8 @@ async def list_jobs(
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
 ) -> Response:
     """List ended jobs from history, newest first."""
-    page = await asyncio.to_thread(gateway_of(request).history.page, model, status, cursor, limit)
+    history, scope = gateway_of(request).history, caller_of(request).scope
+    page = await asyncio.to_thread(history.page, model, status, scope, cursor, limit)
     return json_response(
         JobPage([document(job.record, job.output) for job in page.jobs], page.next)
     )

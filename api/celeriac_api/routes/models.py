@@ -2,18 +2,16 @@
 
 from fastapi import APIRouter, Request, Response
 
-from celeriac.errors import UnknownModel
-from celeriac.eta import queued_eta_s
-from celeriac.fleet import Fleet
-from celeriac.jobs import LEVELS
 from celeriac.store import intake, registry
 from celeriac_api import openapi
-from celeriac_api.answers import Canceled, ModelList, ModelStatus, ReplicaStatus, json_response
+from celeriac_api.access import require_admin
+from celeriac_api.answers import Canceled, ModelList, ModelStatus, json_response
 from celeriac_api.gateway import gateway_of
+from celeriac_api.status import model_status
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
-_ERRORS = openapi.errors("unknown_model", "invalid_request")
+_ERRORS = openapi.errors("unknown_model", "invalid_request", "forbidden")
 
 
 @router.get(
@@ -35,7 +33,8 @@ async def get_model(request: Request, model: str) -> Response:
     responses={200: openapi.answer(Canceled, "How many were canceled."), **_ERRORS},
 )
 async def cancel_backlog(request: Request, model: str) -> Response:
-    """Cancel the jobs that wait in a model's queue. Running jobs go on."""
+    """Cancel the jobs that wait in a model's queue. Running jobs go on. Needs an admin key."""
+    require_admin(request)
     desk = gateway_of(request).desk
     # Counted first, so that this ends even while new jobs keep arriving.
     waiting = model_status(await desk.survey(), model).queued
@@ -48,31 +47,9 @@ async def cancel_backlog(request: Request, model: str) -> Response:
 
 @router.delete("/{model}", status_code=204, responses=_ERRORS)
 async def remove_model(request: Request, model: str) -> Response:
-    """Take a model out of the registry, which fails its waiting jobs."""
+    """Take a model out of the registry, which fails its waiting jobs. Needs an admin key."""
+    require_admin(request)
     desk = gateway_of(request).desk
     await desk.spec(model)
     await desk.store.run(registry.register(removed=[model]))
     return Response(status_code=204)
-
-
-def model_status(fleet: Fleet, name: str) -> ModelStatus:
-    if name not in fleet.specs:
-        raise UnknownModel(name)
-    spec, backlog, supply = fleet.specs[name], fleet.backlog(name), fleet.supply(name)
-    ahead = backlog.ahead_of(LEVELS["normal"])
-    return ModelStatus(
-        name=name,
-        runtime=spec.runtime,
-        ready=fleet.is_ready(name),
-        queued=sum(backlog.queued),
-        running=backlog.running,
-        oldest_s=backlog.oldest_s,
-        eta_s=round(queued_eta_s(supply, backlog, ahead, spec.step_limit), 4) if supply else None,
-        replicas=[
-            ReplicaStatus(
-                replica.worker, replica.pid, replica.device, info.state, info.version, info.error
-            )
-            for replica in fleet.replicas(name)
-            for info in [replica.models[name]]
-        ],
-    )

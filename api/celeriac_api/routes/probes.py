@@ -22,5 +22,7 @@ async def healthz() -> Response:
     },
 )
 async def readyz(request: Request) -> Response:
-    await gateway_of(request).desk.survey()
+    gateway = gateway_of(request)
+    await gateway.desk.survey()
+    gateway.keyring.check_known()
     return json_response(Health("ok"))

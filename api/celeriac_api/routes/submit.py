@@ -17,7 +17,14 @@ _RESPONSES = {
     202: openapi.answer(Job, "The job goes on. `Location` is where to poll it."),
     **openapi.errors(
         *("unknown_model", "too_large", "invalid_request", "idempotency_conflict"),
-        *("queue_full", "deadline_unreachable", "invalid_input", "canceled", "expired"),
+        *(
+            "queue_full",
+            "deadline_unreachable",
+            "quota_exceeded",
+            "invalid_input",
+            "canceled",
+            "expired",
+        ),
         *("model_error", "model_crashed", "model_timeout", "load_failed"),
     ),
 }

@@ -31,5 +31,8 @@ MemoryBudget = Annotated[
 Reload = Annotated[
     bool, Option("--reload", help="Follow changes in the repository, as SIGHUP does once.")
 ]
+AllowAnonymous = Annotated[
+    bool, Option("--allow-anonymous", help="Listen beyond loopback with no API key and no login.")
+]
 Models = Annotated[str | None, Option(help="Serve only these, separated by commas.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

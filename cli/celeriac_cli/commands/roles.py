@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from celeriac_cli.commands import options
+from celeriac_cli.serving.exposure import require_flower_login, require_keys
 
 if TYPE_CHECKING:
     from celeriac.settings import Settings
@@ -34,6 +35,7 @@ def serve(
         int | None, Option(help="Gateway processes on the one port. [default: 1]")
     ] = None,
     reload: options.Reload = False,
+    allow_anonymous: options.AllowAnonymous = False,
 ) -> None:
     """Run everything on this machine: Redis, gateway, worker, keeper and Flower."""
     from celeriac_cli.serving.serve import Serve
@@ -52,7 +54,11 @@ def serve(
         memory_budget=memory_budget,
         gateways=gateways,
         reload=reload or None,
+        allow_anonymous=allow_anonymous or None,
     )
+    require_keys(settings)
+    if settings.flower:
+        require_flower_login(settings)
     Serve(settings).run()
 
 
@@ -63,6 +69,7 @@ def gateway(
     state_dir: options.StateDir = None,
     redis_url: options.RedisUrl = None,
     database_url: options.DatabaseUrl = None,
+    allow_anonymous: options.AllowAnonymous = False,
     fd: Annotated[int | None, Option(hidden=True)] = None,
 ) -> None:
     """Run the HTTP gateway. With a SOURCE, it takes its jobs before any worker is up."""
@@ -74,7 +81,9 @@ def gateway(
         state_dir=state_dir,
         redis_url=redis_url,
         database_url=database_url,
+        allow_anonymous=allow_anonymous or None,
     )
+    require_keys(settings)
     from celeriac_api.server import run_gateway
     from celeriac_cli.serving.ports import listen
 
@@ -128,11 +137,18 @@ def flower(
     port: Annotated[int | None, Option("--port", "--flower-port", help="[default: 5555]")] = None,
     state_dir: options.StateDir = None,
     redis_url: options.RedisUrl = None,
+    allow_anonymous: options.AllowAnonymous = False,
 ) -> None:
     """Run Flower."""
     settings = _begin(
-        "flower", host=host, flower_http_port=port, state_dir=state_dir, redis_url=redis_url
+        "flower",
+        host=host,
+        flower_http_port=port,
+        state_dir=state_dir,
+        redis_url=redis_url,
+        allow_anonymous=allow_anonymous or None,
     )
+    require_flower_login(settings)
     from celeriac_cli.serving.ports import listen
     from celeriac_workers.bridge.roles import run_flower
 
@@ -156,5 +172,5 @@ def _begin(role: str, **flags: Any) -> "Settings":
     if os.environ.pop(SUPERVISED, None):
         die_with_parent()
     settings = load_settings(**flags)
-    configure_logging(role, settings.log_level)
+    configure_logging(role, settings.log_level, settings.log_format)
     return settings

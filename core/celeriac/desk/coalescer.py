@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import Context
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -24,7 +25,8 @@ class Coalescer(Generic[Item, Reply]):
         future: asyncio.Future[Reply] = loop.create_future()
         self._pending.append((item, future))
         if self._sender is None:
-            self._sender = loop.create_task(self._flush())
+            # It works for all callers, so it must not inherit the first one's context.
+            self._sender = loop.create_task(self._flush(), context=Context())
         return future
 
     async def _flush(self) -> None:

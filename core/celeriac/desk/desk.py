@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from redis.exceptions import OutOfMemoryError
 
@@ -11,7 +12,14 @@ from celeriac.admission import allowance, refusal
 from celeriac.desk.coalescer import Coalescer
 from celeriac.desk.listener import Listener, Wake, rouse
 from celeriac.desk.tickets import Submission, make_ticket
-from celeriac.errors import IdempotencyConflict, StoreUnavailable, UnknownModel
+from celeriac.errors import (
+    IdempotencyConflict,
+    JobFailed,
+    QuotaExceeded,
+    Refused,
+    StoreUnavailable,
+    UnknownModel,
+)
 from celeriac.eta import queued_eta_s, running_eta_s
 from celeriac.fleet import Fleet, ModelSpec
 from celeriac.jobs import Ended, Job, document
@@ -43,8 +51,10 @@ class Desk:
         self._is_closing = False
 
     @asynccontextmanager
-    async def open(self) -> AsyncIterator[None]:
-        tasks = [asyncio.create_task(work) for work in (self.listener.run(), self._follow_fleet())]
+    async def open(self, *duties: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+        """`duties` run beside the desk's own, until it closes."""
+        duties = (self.listener.run(), self._follow_fleet(), *duties)
+        tasks = [asyncio.create_task(duty) for duty in duties]
         try:
             yield
         finally:
@@ -86,7 +96,8 @@ class Desk:
         match verdict.result:
             case "accepted":
                 record.created_at = now
-                record.deadline_at = now + ticket.deadline_s if ticket.deadline_s else None
+                if ticket.deadline_s:
+                    record.deadline_at = now + ticket.deadline_s
                 return Live(record, Place(now, verdict.position, verdict.backlog))
             case "replayed":
                 raise Replayed(verdict.id)
@@ -94,23 +105,24 @@ class Desk:
                 raise IdempotencyConflict
             case "unknown_model":
                 raise UnknownModel(spec.name)
-            case limit:
-                supply = self.fleet.supply(spec.name)
-                raise refusal(
-                    limit,
-                    spec,
-                    supply,
-                    verdict.backlog,
-                    verdict.position,
-                    ticket.deadline_s,
-                    record.step_limit,
-                )
+            case "orphan":
+                raise JobFailed("canceled", "The run that this step belongs to has ended.")
+            case _:
+                raise self._refusal(spec, ticket, verdict)
 
-    async def find(self, job_id: str, listen: bool = False) -> Live | Ended | None:
-        return await self._read(Query(job_id, listener=self.listener.name if listen else None))
+    async def find(
+        self,
+        job_id: str,
+        listen: bool = False,
+        caller: str | None = None,
+        parent: str | None = None,
+    ) -> Live | Ended | None:
+        listener = self.listener.name if listen else None
+        return await self._read(Query(job_id, listener=listener, caller=caller, parent=parent))
 
-    async def cancel(self, job_id: str) -> Live | Ended | None:
-        return await self._read(Query(job_id, cancel=True))
+    def cancel(self, job_id: str, caller: str | None = None) -> asyncio.Future[Live | Ended | None]:
+        """It is sent whether or not the result is awaited."""
+        return self._read(Query(job_id, cancel=True, caller=caller))
 
     async def wait(self, job: Live, wake: Wake, wait_s: float) -> Live | Ended | None:
         """Wait for a job that is being listened for, through outages of Redis.
@@ -155,6 +167,22 @@ class Desk:
                 )
         return document(record, position=place.position, eta_s=eta_s)
 
+    def _refusal(self, spec: ModelSpec, ticket: Ticket, verdict: Verdict) -> Refused:
+        is_quota = verdict.result == "quota"
+        refused = refusal(
+            "max_jobs" if is_quota else verdict.result,
+            spec,
+            self.fleet.supply(spec.name),
+            verdict.backlog,
+            verdict.position,
+            ticket.deadline_s,
+            ticket.job.step_limit,
+        )
+        if not is_quota:
+            return refused
+        message = f"The key {ticket.job.caller} has queued its quota of {ticket.max_queued} jobs."
+        return QuotaExceeded(message, refused.retry_after_s, "quota", refused.eta_s)
+
     async def _woken(self, wake: Wake, timeout_s: float) -> Ended | None:
         if self._is_closing:
             return None
@@ -168,7 +196,7 @@ class Desk:
         try:
             with reaching_redis():
                 await self.store.redis.set(
-                    keys.message(job_id), message, ex=_UNADMITTED_MESSAGE_TTL_S
+                    keys.message(job_id), message, ex=_UNADMITTED_MESSAGE_TTL_S, nx=True
                 )
         except OutOfMemoryError:
             return False

@@ -25,13 +25,18 @@ class Submission:
     deadline_s: float | None = None
     webhook: str | None = None
     idempotency_key: str | None = None
+    caller: str | None = None
+    max_queued: int | None = None
+    parent: Record | None = None
+    """The run that this is a step of."""
 
 
 def make_ticket(job_id: str, submission: Submission, spec: ModelSpec) -> tuple[Ticket, str | None]:
     """Also gives the message to store beforehand, if the ticket holds only a stand-in."""
     level = LEVELS[submission.priority]
     message = messages.encode(job_id, spec.name, level, submission.input, submission.params)
-    if len(message) > spec.max_bytes:
+    parent = submission.parent
+    if len(message) > spec.max_bytes and parent is None:
         raise TooLarge(f"The job is larger than the whole queue of {spec.name} (queue.max_bytes).")
     is_large = len(message) > _MAX_INLINE_BYTES
     record = Record(
@@ -42,11 +47,16 @@ def make_ticket(job_id: str, submission: Submission, spec: ModelSpec) -> tuple[T
         step_limit=step_limit(submission.params) or spec.step_limit,
         stored=is_large,
         webhook=submission.webhook,
+        caller=submission.caller,
     )
+    if parent:
+        record.parent, record.depth = parent.id, parent.depth + 1
+        record.caller, record.deadline_at = parent.caller, parent.deadline_at
     ticket = Ticket(
         job=record,
         message=messages.encode(job_id, spec.name, level) if is_large else message,
-        deadline_s=submission.deadline_s or spec.deadline_s,
+        deadline_s=None if parent else submission.deadline_s or spec.deadline_s,
+        max_queued=submission.max_queued,
         idempotency=_idempotency(submission),
     )
     return ticket, message if is_large else None
@@ -64,7 +74,8 @@ def _idempotency(submission: Submission) -> Idempotency | None:
         submission.deadline_s,
         submission.webhook,
     )
-    return Idempotency(key=_digest(submission.idempotency_key), request=_digest(request))
+    key = (submission.caller, submission.idempotency_key)
+    return Idempotency(key=_digest(key), request=_digest(request))
 
 
 def _digest(value: Any) -> str:

@@ -51,6 +51,11 @@ class Database:
         except (exc.DBAPIError, exc.TimeoutError) as error:
             raise StoreUnavailable("The database") from error
 
+    def create_if_missing(self) -> None:
+        """A SQLite file that isn't there yet needs no `celeriac migrate` first."""
+        if self._file and not self._file.exists():
+            self.migrate()
+
     def migrate(self) -> None:
         from alembic import command
         from alembic.config import Config

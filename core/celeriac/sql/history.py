@@ -45,17 +45,17 @@ class History:
 
     def message(self, job_id: str) -> bytes | None:
         with self._database.transaction() as connection:
-            message: bytes | None = connection.scalar(select(jobs.c.message).where(jobs.c.id == job_id))
+            message: bytes | None = connection.scalar(
+                select(jobs.c.message).where(jobs.c.id == job_id)
+            )
         return message
 
-    def page(self, model: str | None, status: str | None, cursor: str | None, limit: int) -> Page:
+    def page(self, model: str, status: str, caller: str | None, cursor: str, limit: int) -> Page:
         """Newest first. A page is cut short where its outputs are large."""
         order = (jobs.c.finished_at, jobs.c.id)
         query = select(*order, jobs.c.size).order_by(*(column.desc() for column in order))
-        if model:
-            query = query.where(jobs.c.model == model)
-        if status:
-            query = query.where(jobs.c.status == status)
+        filters = {"model": model, "status": status, "caller": caller}
+        query = query.filter_by(**{column: value for column, value in filters.items() if value})
         if cursor:
             query = query.where(tuple_(*order) < _read_cursor(cursor))
         with self._database.transaction() as connection:
@@ -96,6 +96,7 @@ def _row(job: Ended, message: bytes | None) -> dict[str, Any]:
     return {
         "id": job.record.id,
         "model": job.record.model,
+        "caller": job.record.caller,
         "status": job.record.status,
         "finished_at": job.record.finished_at,
         "record": record,

@@ -9,7 +9,7 @@ from celeriac.eta import Backlog
 from celeriac.jobs import Ended, Record, decode_entry, decode_record
 from celeriac.store.scripts import Call, call, ignore
 
-Limit = Literal["max_jobs", "max_bytes", "redis_memory", "deadline", "running_deadlines"]
+Limit = Literal["max_jobs", "max_bytes", "redis_memory", "deadline", "running_deadlines", "quota"]
 
 
 class Idempotency(msgspec.Struct):
@@ -25,11 +25,12 @@ class Ticket(msgspec.Struct, omit_defaults=True):
     deadline_s: float | None = None
     max_load: int | None = None
     is_tight: bool = False
+    max_queued: int | None = None
     idempotency: Idempotency | None = None
 
 
 class Verdict(msgspec.Struct):
-    result: Literal["accepted", "replayed", "conflict", "unknown_model"] | Limit
+    result: Literal["accepted", "replayed", "conflict", "unknown_model", "orphan"] | Limit
     id: str = ""
     """The earlier job, for `replayed`."""
     position: int = 0
@@ -45,6 +46,10 @@ class Query(msgspec.Struct, omit_defaults=True):
     id: str
     cancel: bool = False
     listener: str | None = None
+    caller: str | None = None
+    """Another caller's live job is left alone, and not found."""
+    parent: str | None = None
+    """A run keeps its steps' results, even those that have left the result backend."""
 
 
 class Place(msgspec.Struct):
@@ -84,6 +89,10 @@ def revoke(ids: Sequence[str]) -> Call[None]:
 def cancel_backlog(model: str) -> Call[tuple[int, bool]]:
     """Cancel a chunk of waiting jobs. Gives their number, and whether more are left."""
     return call("cancel_backlog", lambda reply: (reply[0], bool(reply[1])), model=model)
+
+
+def copy_api_keys(text: bytes) -> Call[None]:
+    return call("copy_api_keys", ignore, keys=text.decode())
 
 
 def _found(item: Any) -> Live | Ended | None:

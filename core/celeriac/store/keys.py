@@ -2,6 +2,7 @@
 
 FORMAT = "celeriac:format"
 SIGNATURES = "celeriac:signatures"
+API_KEYS = "celeriac:api_keys"
 FLEET_CHANGED = "celeriac:fleet_changed"
 BELL_PREFIX = "celeriac:bell:"
 

@@ -40,9 +40,17 @@ class Claim:
 
 
 def exchange(
-    replica: str, outcomes: Sequence[Outcome], model: str, room: int, holding: int
+    replica: str,
+    outcomes: Sequence[Outcome],
+    model: str,
+    room: int,
+    holding: int,
+    overdraft: int = 0,
 ) -> Call[Claim]:
-    """Settle `outcomes`, then claim up to `room` jobs of `model` to join `holding` others."""
+    """Settle `outcomes`, then claim up to `room` jobs of `model` to join `holding` others.
+
+    Up to `overdraft` runs that other pipelines are waiting for are claimed beyond that.
+    """
     return call(
         "exchange",
         _claim,
@@ -50,6 +58,7 @@ def exchange(
         outcomes=outcomes,
         model=model,
         room=room,
+        overdraft=overdraft,
         holding=holding,
     )
 
@@ -60,8 +69,8 @@ def renew(replicas: Iterable[ReplicaInfo], announce: bool) -> Call[bool]:
     return call("renew", bool, lease_s=LEASE_S, replicas=entries, announce=announce)
 
 
-def release(replica: str, blame: JobError | None) -> Call[list[Record]]:
-    return call("release", _records, replica=replica, blame=blame)
+def release(replica: str, blame: JobError | None, culprit: str | None) -> Call[list[Record]]:
+    return call("release", _records, replica=replica, blame=blame, culprit=culprit)
 
 
 def disown(replica: str, known: Iterable[str]) -> Call[None]:

@@ -40,7 +40,7 @@ def _script(name: str) -> Script:
     folder = files("celeriac.store") / "lua"
     body = (folder / f"{name}.lua").read_text()
     uses = re.match(r"-- uses: (.*)", body)
-    libraries = ["keys", "base", *(uses[1].split() if uses else [])]
+    libraries = ["keys", "base", "reply", *(uses[1].split() if uses else [])]
     parts = [(folder / "lib" / f"{library}.lua").read_text() for library in libraries]
     # A full Redis must still settle and archive jobs: that is what frees its memory.
     source = "\n".join(["#!lua flags=allow-oom", *parts, body])

@@ -23,7 +23,7 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._settings = load_settings()
-        configure_logging("worker", self._settings.log_level)
+        configure_logging("worker", self._settings.log_level, self._settings.log_format)
         _, hostname = self.options["initargs"]
         self.store = Store(self._settings.redis)
         self.supervisor = Supervisor(self._settings, hostname)

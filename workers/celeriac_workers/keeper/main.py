@@ -25,9 +25,10 @@ _RETRY_S = 0.5
 
 def run_keeper(settings: Settings) -> None:
     store = Store(settings.redis)
-    history = History(Database(settings.database))
+    database = Database(settings.database)
+    database.create_if_missing()
     await_redis(store)
-    asyncio.run(_keep(settings, Upkeep(store), Archiver(settings, store, history)))
+    asyncio.run(_keep(settings, Upkeep(store), Archiver(settings, store, History(database))))
 
 
 async def _keep(settings: Settings, upkeep: Upkeep, archiver: Archiver) -> None:

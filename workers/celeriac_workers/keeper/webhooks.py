@@ -87,7 +87,11 @@ class Webhooks:
                 next_step = outbox.close(letter)
                 if problem:
                     log.warning(
-                        "Gave up the webhook of job %s to %s: %s.", letter.job_id, receiver, problem
+                        "Gave up the webhook of job %s to %s: %s.",
+                        letter.job_id,
+                        receiver,
+                        problem,
+                        extra={"job": letter.job_id},
                     )
             else:
                 next_step = outbox.postpone(letter, RETRY_DELAYS_S[letter.tries], letter.tries + 1)

@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from celeriac.logs import configure_logging
+from celeriac.manifest import Manifest
 from celeriac.processes import die_with_parent
 from celeriac_workers.replica.link import Assignment, Link, Retire, Watchdog
 from celeriac_workers.replica.loop import Replica
@@ -25,8 +26,8 @@ def main(link_fd: int, watchdog_fd: int) -> int:
     reporter = Reporter(link)
     try:
         assignment = link.receive_one()
-        configure_logging(f"replica {os.getpid()}", assignment.log_level)
-        Replica(assignment, link, Watchdog(watchdog_fd), reporter).run()
+        configure_logging(f"replica {os.getpid()}", assignment.log_level, assignment.log_format)
+        _serve(assignment, link, Watchdog(watchdog_fd), reporter)
         reporter.done()
     except (EOFError, BrokenPipeError):
         return 1
@@ -35,6 +36,15 @@ def main(link_fd: int, watchdog_fd: int) -> int:
         reporter.dying(describe(error.__cause__ or error))
         return 1
     return 0
+
+
+def _serve(assignment: Assignment, link: Link[Any], watchdog: Watchdog, reporter: Reporter) -> None:
+    if Manifest.model_validate_json(assignment.models[0].manifest_json).runtime == "pipeline":
+        from celeriac_workers.pipelines.replica import serve_pipeline
+
+        serve_pipeline(assignment, link, watchdog, reporter)
+    else:
+        Replica(assignment, link, watchdog, reporter).run()
 
 
 if __name__ == "__main__":

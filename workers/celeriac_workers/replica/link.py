@@ -26,6 +26,7 @@ class Assignment(msgspec.Struct, tag=True):
     replica_id: str
     redis_url: str
     log_level: str
+    log_format: str
     device: str
     models: list[AssignedModel]
     preload: list[str]
@@ -92,17 +93,24 @@ class Watchdog:
     Shared memory needs no cooperation from a process that is stuck in native code.
     """
 
-    SIZE = 16
+    _ID_BYTES = 128
+    SIZE = 16 + _ID_BYTES
 
     def __init__(self, fd: int) -> None:
-        self._cells = memoryview(mmap.mmap(fd, self.SIZE)).cast("d")
+        memory = memoryview(mmap.mmap(fd, self.SIZE))
+        self._cells, self._job_id = memory[:16].cast("d"), memory[16:]
 
-    def arm(self, timeout_s: float) -> None:
+    def arm(self, timeout_s: float, job_id: str = "") -> None:
+        """`job_id` is given when one job alone answers for the call."""
+        self._job_id[:] = job_id.encode().ljust(self._ID_BYTES)
         self._cells[1] = timeout_s
         self._cells[0] = time.monotonic() + timeout_s
 
     def disarm(self) -> None:
         self._cells[0] = 0
+
+    def culprit(self) -> str | None:
+        return bytes(self._job_id).decode().strip() or None if self._cells[0] else None
 
     def overrun_timeout_s(self) -> float | None:
         return self._cells[1] if 0 < self._cells[0] < time.monotonic() else None

@@ -1,6 +1,5 @@
 """A replica's loop: pick a model's turn, settle and claim, run one step."""
 
-import logging
 import time
 from collections import deque
 
@@ -8,15 +7,12 @@ from celeriac.jobs import Record
 from celeriac.store.leases import Claim, Outcome
 from celeriac_workers.replica.hosted import HostedModel
 from celeriac_workers.replica.link import Assignment, Link, Retire, Watchdog
-from celeriac_workers.replica.memory import Memory
-from celeriac_workers.replica.queue import Queue
+from celeriac_workers.replica.memory import Memory, is_past_cap
+from celeriac_workers.replica.queue import JOBS_FAILED_AT_ONCE, Queue
 from celeriac_workers.replica.reporter import Reporter
-
-log = logging.getLogger(__name__)
 
 _IDLE_WAIT_S = 0.2
 _GATHER_POLL_S = 0.002
-_JOBS_FAILED_AT_ONCE = 100
 _STAND_BACK_S = 1.0
 
 
@@ -110,7 +106,7 @@ class Replica:
         if self._queue.is_served_elsewhere(model.name):
             self._standing_back[model.name] = time.monotonic() + _STAND_BACK_S
             return 0
-        return _JOBS_FAILED_AT_ONCE
+        return JOBS_FAILED_AT_ONCE
 
     def _exchange(self, model: HostedModel, room: int) -> Claim:
         claim = self._queue.exchange(model.name, room, holding=len(model.held))
@@ -137,14 +133,7 @@ class Replica:
         self._watchdog.disarm()
         self._finish(model, ended)
         self._models[model.name] = self._models.pop(model.name)
-
-        cap = model.manifest.max_memory
-        if cap and self._serving and self._memory.resident() > cap:
-            log.warning(
-                "Replacing this replica: %s passed its max_memory of %s.",
-                model.name,
-                cap.human_readable(),
-            )
+        if self._serving and is_past_cap(model):
             self._serving.clear()
 
     def _finish(self, model: HostedModel, ended: list[tuple[Record, Outcome]]) -> None:

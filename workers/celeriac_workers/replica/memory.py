@@ -8,37 +8,48 @@ from collections.abc import Iterable
 
 import psutil
 
-from celeriac_workers.replica.hosted import HostedModel
+from celeriac_workers.replica.hosted import Hosted, HostedModel
 
 log = logging.getLogger(__name__)
+
+
+def is_past_cap(model: Hosted) -> bool:
+    """Says so in the log, as the replica is then replaced."""
+    cap = model.manifest.max_memory
+    if not cap or _resident() <= cap:
+        return False
+    log.warning(
+        "Replacing this replica: %s passed its max_memory of %s.", model.name, cap.human_readable()
+    )
+    return True
 
 
 class Memory:
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._process = psutil.Process()
         self._sizes: dict[str, int] = {}
         self._latest_size = 0
-
-    def resident(self) -> int:
-        return self._process.memory_info().rss
 
     def has_room_for(self, model: HostedModel) -> bool:
         # The first model's size includes its library's, so it says little about the next one.
         guess = self._latest_size if len(self._sizes) > 1 else 0
-        return self.resident() + self._sizes.get(model.name, guess) <= self._budget
+        return _resident() + self._sizes.get(model.name, guess) <= self._budget
 
     def load(self, model: HostedModel, device: str, by_last_use: Iterable[HostedModel]) -> None:
         """Load a model, unloading the least recently used idle ones as the budget requires."""
         idle = [other for other in by_last_use if other.state == "ready" and not other.held]
         while idle and not self.has_room_for(model):
             _unload(idle.pop(0))
-        before = self.resident()
+        before = _resident()
         model.load(device)
         if model.state == "ready":
-            self._sizes[model.name] = self._latest_size = max(0, self.resident() - before)
-        while idle and self.resident() > self._budget:
+            self._sizes[model.name] = self._latest_size = max(0, _resident() - before)
+        while idle and _resident() > self._budget:
             _unload(idle.pop(0))
+
+
+def _resident() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def _unload(model: HostedModel) -> None:

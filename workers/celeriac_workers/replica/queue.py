@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from celeriac.errors import StoreUnavailable
+from celeriac.fleet import Fleet
 from celeriac.logs import Outage
 from celeriac.store import keys, leases, registry
 from celeriac.store.connection import Store, reaching_redis
@@ -15,7 +16,16 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+JOBS_FAILED_AT_ONCE = 100
 _RETRY_S = 0.1
+
+
+def is_served_elsewhere(fleet: Fleet, model: str, replica_id: str) -> bool:
+    """For a replica that can't load the model itself, and would otherwise fail its jobs."""
+    return any(
+        replica.models[model].state in ("ready", "loading") and replica.id != replica_id
+        for replica in fleet.replicas(model)
+    )
 
 
 class Queue:
@@ -48,12 +58,8 @@ class Queue:
         return rung[0].decode().removeprefix(keys.BELL_PREFIX) if rung else None
 
     def is_served_elsewhere(self, model: str) -> bool:
-        """For a replica that can't load the model itself."""
         fleet = self._persist(lambda: self._store.run(registry.survey()))
-        return any(
-            replica.models[model].state in ("ready", "loading") and replica.id != self._replica_id
-            for replica in fleet.replicas(model)
-        )
+        return is_served_elsewhere(fleet, model, self._replica_id)
 
     def _exchange(self, model: str, room: int, holding: int) -> Claim:
         claim = self._store.run(

@@ -154,6 +154,7 @@ class Crew:
             replica_id=secrets.token_hex(6),
             redis_url=self._settings.redis,
             log_level=self._settings.log_level,
+            log_format=self._settings.log_format,
             device="cpu" if gpu is None else "cuda",
             models=[self._catalog.assigned[name] for name in plan.models],
             preload=[

@@ -56,7 +56,7 @@ class ReplicaProcess:
         ours, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as cells:
             cells.truncate(Watchdog.SIZE)
-            self._watchdog = Watchdog(cells.fileno())
+            self.watchdog = Watchdog(cells.fileno())
             fds = (theirs.fileno(), cells.fileno())
             self._popen = subprocess.Popen(
                 python_command("celeriac_workers.replica", *fds),
@@ -107,7 +107,7 @@ class ReplicaProcess:
 
     def has_exited(self) -> bool:
         """Also ends a call that has run past its timeout."""
-        if self._timeout_s is None and (timeout_s := self._watchdog.overrun_timeout_s()):
+        if self._timeout_s is None and (timeout_s := self.watchdog.overrun_timeout_s()):
             self._timeout_s = timeout_s
             kill_group(self._popen)
         return self._popen.poll() is not None

@@ -1,6 +1,7 @@
 """The thread that runs a worker's crew and speaks for it to Redis."""
 
 import logging
+import math
 import os
 import select
 import threading
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.025
 _RELOAD_EVERY_S = 1.0
 _MAX_UNSENT_EVENTS = 10_000
+# The models that a run waits for may be stopping too. A run that is handed back keeps its steps.
+_PIPELINE_DRAIN_S = 2.0
 
 
 class Supervisor(threading.Thread):
@@ -46,12 +49,13 @@ class Supervisor(threading.Thread):
         self._extra_replicas = self._restarts = 0
         self._wants_reload = False
         self._stop_by: float | None = None
+        self._stop_pipelines_by = math.inf
         self._planned: object = None
         self._last_seen = self.catalog
         self._next_look = self._next_renewal = self._next_tick = 0.0
 
         # What Redis has yet to be told.
-        self._exits: deque[tuple[str, JobError | None]] = deque()
+        self._exits: deque[tuple[str, JobError | None, str | None]] = deque()
         self._must_register = self._must_announce = True
         self._removed: set[str] = set()
         self._signatures: dict[str, Any] = {}
@@ -69,7 +73,8 @@ class Supervisor(threading.Thread):
 
     def stop(self, within_s: float) -> None:
         """Let replicas finish what they hold. What is left after `within_s` is handed back."""
-        self._stop_by = min(self._stop_by or float("inf"), time.monotonic() + within_s)
+        self._stop_by = min(self._stop_by or math.inf, time.monotonic() + within_s)
+        self._stop_pipelines_by = min(self._stop_pipelines_by, time.monotonic() + _PIPELINE_DRAIN_S)
 
     def active(self) -> list[tuple[Record, int]]:
         """The jobs that this worker's replicas hold, with their processes' ids."""
@@ -97,7 +102,10 @@ class Supervisor(threading.Thread):
         if self._stop_by is not None:
             self.crew.plan(Catalog())
             for replica in self.crew.replicas:
-                if now >= self._stop_by or replica.loading:
+                entry = self.catalog.entries.get(replica.seat.group)
+                is_pipeline = entry is not None and entry.manifest.runtime == "pipeline"
+                is_late = now >= self._stop_by or (is_pipeline and now >= self._stop_pipelines_by)
+                if is_late or replica.loading:
                     replica.dismiss()
             return
         if self._wants_reload or (self._settings.reload and now >= self._next_look):
@@ -136,7 +144,8 @@ class Supervisor(threading.Thread):
             while self._hear(replica) and has_exited:
                 pass
             if has_exited:
-                self._exits.append((replica.id, self.crew.remove(replica)))
+                blame = self.crew.remove(replica)
+                self._exits.append((replica.id, blame, replica.watchdog.culprit()))
 
     def _hear(self, replica: ReplicaProcess) -> bool:
         before = _outline(replica)
@@ -180,6 +189,7 @@ class Supervisor(threading.Thread):
     def _release_exited(self) -> None:
         while self._exits:
             for record in self._store.run(leases.release(*self._exits[0])):
+                log.error("Job %s kept ending its process.", record.id, extra={"job": record.id})
                 self.events.extend(
                     [*events.begun(record), events.ended(record, "failed", record.error)]
                 )

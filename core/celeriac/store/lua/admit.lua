@@ -1,6 +1,6 @@
 -- uses: queue
 -- Checks each job against its model's limits and queues it.
--- args: tickets = [{job, message, deadline_s?, max_load?, is_tight?, idempotency?}]
+-- args: tickets = [{job, message, deadline_s?, max_load?, is_tight?, max_queued?, idempotency?}]
 -- Returns {now, verdicts = [{result, id?, position?, backlog?}]}, in the order of the tickets.
 
 -- Results are written even past maxmemory, but admission stops early enough to leave them room.
@@ -23,6 +23,9 @@ end
 
 local function limit_in_the_way(ticket, queue, spec, ahead)
   local job = ticket.job
+  if job.parent then return end -- Its run was accepted, so a step is never refused.
+  local quota = ticket.max_queued
+  if quota and tonumber(call('HGET', key.callers, job.caller) or 0) >= quota then return 'quota' end
   if ahead >= spec.max_jobs then return 'max_jobs' end
   if up_to(queue.bytes, job.level) + job.size > spec.max_bytes then return 'max_bytes' end
   if memory + job.size / memory_limit > MEMORY_CEILING[job.level] then return 'redis_memory' end
@@ -42,6 +45,24 @@ local function earlier_verdict(idempotency)
   return { result = digest == idempotency.request and 'replayed' or 'conflict', id = id }
 end
 
+local function step_verdict(job)
+  if not job.parent then return end
+  if call('EXISTS', key.job(job.parent)) == 0 then return { result = 'orphan' } end
+  if call('HEXISTS', key.steps(job.parent), job.id) == 1 then
+    return { result = 'replayed', id = job.id }
+  end
+end
+
+local function enlist_step(ticket, spec)
+  local job = ticket.job
+  call('HSET', key.steps(job.parent), job.id, '')
+  if spec.runtime == 'pipeline' then
+    -- A replica may claim it out of turn, and then needs its message without searching the list.
+    if not job.stored then call('SET', key.message(job.id), ticket.message) end
+    job.nested, job.stored = true, true
+  end
+end
+
 local function admit(ticket)
   local job = ticket.job
   local spec = spec_of(job.model)
@@ -49,11 +70,13 @@ local function admit(ticket)
   local queue = queue_of(job.model)
   local ahead = up_to(queue.backlog.queued, job.level)
   local limit = limit_in_the_way(ticket, queue, spec, ahead)
+  count(job.model, 'admitted:' .. (limit or 'accepted'))
   if limit then return { result = limit, position = ahead } end
 
   job.created_at = now
-  if ticket.deadline_s then
-    job.deadline_at = now + ticket.deadline_s
+  if job.parent then enlist_step(ticket, spec) end
+  if ticket.deadline_s then job.deadline_at = now + ticket.deadline_s end
+  if job.deadline_at then
     call('ZADD', key.deadlines, job.deadline_at, job.id)
     if ticket.is_tight then call('ZADD', key.tolerances(job.model), ticket.max_load, job.id) end
   end
@@ -70,13 +93,13 @@ local function admit(ticket)
 end
 
 for i, ticket in ipairs(args.tickets) do
-  verdicts[i] = earlier_verdict(ticket.idempotency) or admit(ticket)
-  if ticket.job.stored then
-    -- The gateway wrote the message with a short life, in case this script never ran.
+  verdicts[i] = earlier_verdict(ticket.idempotency) or step_verdict(ticket.job) or admit(ticket)
+  -- The gateway wrote the message with a short life, in case this script never ran.
+  if ticket.job.stored and call('PTTL', key.message(ticket.job.id)) > 0 then
     call(verdicts[i].result == 'accepted' and 'PERSIST' or 'DEL', key.message(ticket.job.id))
   end
 end
 for model in pairs(rung) do ring(model) end
 
 for i, ticket in ipairs(args.tickets) do verdicts[i].backlog = backlogs[ticket.job.model] end
-return cmsgpack.pack({ now = now, verdicts = verdicts })
+return reply(cmsgpack.pack({ now = now, verdicts = verdicts }))

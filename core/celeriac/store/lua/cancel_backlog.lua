@@ -1,4 +1,4 @@
--- uses: queue finish
+-- uses: queue steps finish
 -- Cancels a chunk of a model's waiting jobs.
 -- args: model
 -- Returns {how many, whether more are left}.

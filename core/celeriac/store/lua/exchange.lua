@@ -1,6 +1,6 @@
--- uses: queue finish
+-- uses: queue steps finish
 -- A replica's round trip: settles the jobs that it has finished, then claims more.
--- args: replica, outcomes = [{id, status, output?, error?, ...}], model, room, holding
+-- args: replica, outcomes = [{id, status, output?, error?, ...}], model, room, overdraft, holding
 -- Returns {now, whether messages are left, dropped ids, [record, message, ...]}.
 
 -- Of every TURNS jobs, one is taken from the lowest priority that waits and one from normal.
@@ -35,9 +35,24 @@ local function pop(order)
   end
 end
 
+local function take(claimed, job, message)
+  stop_waiting(job)
+  start_running(job, message, args.replica)
+  table.insert(claimed, { job, message })
+end
+
+-- Runs that wait for other runs may fill every replica. The deepest of those others go out of turn.
+local function claim_nested(claimed)
+  for _, id in ipairs(call('ZRANGE', key.nested(args.model), 0, args.overdraft - 1)) do
+    local job = load_job(id)
+    call('SADD', key.marks(job.model, job.level), id)
+    take(claimed, job, call('GET', key.message(id)))
+  end
+end
+
 local function claim()
   local claimed, turn = {}, tonumber(call('HGET', key.totals(args.model), 'turn') or 0)
-  for _ = 1, args.room + CHUNK do
+  for _ = 1, args.room > 0 and args.room + CHUNK or 0 do
     local message, level = pop(ORDER_AT_TURN[(turn + #claimed) % TURNS] or STRICT)
     if not message then break end
     local job = job_of(message, args.model, level)
@@ -47,13 +62,13 @@ local function claim()
       call('RPUSH', key.queue(args.model, level), message)
       break
     elseif job then
-      stop_waiting(job)
-      start_running(job, message, args.replica)
-      table.insert(claimed, { job, message })
+      take(claimed, job, message)
       if job.suspect or #claimed == args.room then break end
     end
   end
+  if args.overdraft > 0 then claim_nested(claimed) end
   if #claimed > 0 then
+    count_busy_time(args.model, args.replica)
     call('HINCRBY', key.totals(args.model), 'turn', #claimed)
     call('HSET', key.claimed_at(args.model), args.replica, now)
   end
@@ -64,7 +79,7 @@ for _, outcome in ipairs(args.outcomes) do settle(outcome) end
 
 local jobs = {}
 local leased = tonumber(call('ZSCORE', key.leases, args.replica) or 0) > now
-for _, pair in ipairs(leased and args.room > 0 and claim() or {}) do
+for _, pair in ipairs(leased and args.room + args.overdraft > 0 and claim() or {}) do
   table.insert(jobs, pair[1])
   table.insert(jobs, pair[2])
 end

@@ -1,4 +1,4 @@
--- uses: queue finish
+-- uses: queue steps finish
 -- Celery's revoke: cancels jobs, also those whose messages no replica has seen yet.
 -- args: ids
 

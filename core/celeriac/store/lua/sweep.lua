@@ -1,8 +1,10 @@
--- uses: queue finish
+-- uses: queue steps finish
 -- Tidies what no replica will: marked messages, purged jobs, and the jobs of removed models.
+-- Also copies the tallies now and then.
 -- Returns whether more is left.
 
 local PURGED = { code = 'canceled', message = 'The queue was purged.' }
+local COPY_TALLIES_EVERY_S = 10
 local budget = CHUNK
 
 -- Returns the id of the first message that stays, if any does.
@@ -33,7 +35,17 @@ local function cancel_purged(model, level, head)
   if length == 0 then call('UNLINK', marks) end
 end
 
+local function copy_tally(model)
+  local newer = key.tally(model, 'newer')
+  local has_copy = call('COPY', newer, key.tally(model, 'older'), 'REPLACE') == 1
+  call('COPY', key.tally(model), newer, 'REPLACE')
+  call('HSET', newer, 'at', now)
+  if not has_copy then call('COPY', newer, key.tally(model, 'older')) end
+end
+
+local is_copy_due = call('SET', key.tallies_copied, 1, 'NX', 'EX', COPY_TALLIES_EVERY_S)
 for _, model in ipairs(call('HKEYS', key.models)) do
+  if is_copy_due then copy_tally(model) end
   for level = HIGH, LOWEST do
     if call('EXISTS', key.waiting(model, level), key.marks(model, level)) > 0 then
       cancel_purged(model, level, drop_marked(model, level))
@@ -47,7 +59,9 @@ for _, model in ipairs(call('SMEMBERS', key.removed)) do
   if more then return reply(1) end
   if call('EXISTS', key.running(model)) == 0 then
     call('SREM', key.removed, model)
-    call('DEL', key.totals(model), key.bell(model))
+    call('DEL', key.totals(model), key.bell(model), key.tally(model), key.tally(model, 'newer'),
+      key.tally(model, 'older'))
+    tallies[model] = nil
   end
 end
 return reply(budget == 0 and 1 or 0)

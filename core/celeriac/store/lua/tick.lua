@@ -1,4 +1,4 @@
--- uses: queue finish release
+-- uses: queue steps finish release
 -- Does what has fallen due: deadlines, countdowns and leases. Rings for stock producers, who don't.
 -- args: reap, watched = [models]
 -- Returns whether more is due.

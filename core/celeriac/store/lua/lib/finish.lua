@@ -1,12 +1,11 @@
--- A job's one way to a final state. A script that may finish jobs ends with `return reply(...)`.
+-- A job's one way to a final state.
 
 local CELERY_STATE = {
   succeeded = 'SUCCESS', failed = 'FAILURE', canceled = 'REVOKED', expired = 'REVOKED',
 }
 local CANCELED = { code = 'canceled', message = 'The job was canceled.' }
 local EXPIRED = { code = 'expired', message = 'The deadline passed before the job was done.' }
--- A longer entry is announced by its id alone, to spare the subscribers' output buffers.
-local MAX_WAKE_BYTES = 16384
+local ABANDONED = { code = 'canceled', message = 'The run that this step belongs to has ended.' }
 
 local today
 local function iso_now()
@@ -47,17 +46,24 @@ local function post(outbox, id, letter)
   call('ZADD', key.due(outbox), now, id)
 end
 
-local wakes = {}
-local function wake(listener, id, entry)
-  wakes[listener] = wakes[listener] or {}
-  table.insert(wakes[listener], id .. ' ' .. (#entry <= MAX_WAKE_BYTES and entry or ''))
+local function is_overdue(job)
+  return job.deadline_at and job.deadline_at <= now
 end
 
-local function reply(value)
-  for listener, lines in pairs(wakes) do
-    call('PUBLISH', key.wake(listener), table.concat(lines, '\n'))
-  end
-  return value
+local function count_outcome(job)
+  count(job.model, 'ended:' .. job.status)
+  if job.status ~= 'succeeded' then return end
+  observe(job.model, 'queue', (job.started_at - job.created_at) * 1000)
+  observe(job.model, 'run', (now - job.started_at) * 1000)
+  observe(job.model, 'latency', (now - job.created_at) * 1000)
+  observe(job.model, 'batch', job.batch_size)
+end
+
+local interrupt
+
+local function abandon(step)
+  if is_overdue(step) then return interrupt(step, 'expired', EXPIRED) end
+  interrupt(step, 'canceled', ABANDONED)
 end
 
 -- `outcome` has `status`, and `output` (JSON text) or `error`. `message` is the job's message
@@ -77,6 +83,9 @@ local function finish(job, outcome, message)
     call('ZREM', key.tolerances(job.model), id)
   end
 
+  job.steps = steps_of(job, abandon)
+  if job.steps then call('UNLINK', key.steps(id), key.step_results(id)) end
+
   local listeners = job.listeners or {}
   job.status, job.error, job.finished_at, job.listeners = status, outcome.error, now, nil
   local entry = celery_entry(id, status, outcome.output or celery_exception(status, job.error), job)
@@ -90,7 +99,9 @@ local function finish(job, outcome, message)
   call('DEL', key.job(id))
   call('PUBLISH', key.result(id), entry)
   for _, listener in ipairs(listeners) do wake(listener, id, entry) end
+  count_outcome(job)
 
+  if job.parent then keep_step(job, entry) end
   if job.webhook then post('webhooks', id, entry) end
   if job.stock and not outcome.ends_canvas then
     post('continuations', id, entry .. '\n' .. (call('GET', key.message(id)) or ''))
@@ -103,13 +114,9 @@ local function finish(job, outcome, message)
 end
 
 -- Ends a job behind the back of the replica that may be running it.
-local function interrupt(job, status, error)
+function interrupt(job, status, error)
   if job.replica then call('RPUSH', key.dropped(job.replica), job.id) end
   finish(job, { status = status, error = error })
-end
-
-local function is_overdue(job)
-  return job.deadline_at and job.deadline_at <= now
 end
 
 -- The live job of a message just taken off a list, or nil if there is nothing to run.
@@ -117,7 +124,7 @@ local function job_of(message, model, level)
   local id = id_of(message)
   if not id then return set_aside(message) end
   local job = load_job(id)
-  if job then
+  if job and not (job.nested and call('SISMEMBER', key.marks(model, level), id) == 1) then
     -- Anything else is a second copy, as a chain that was continued twice sends.
     local expected = job.model == model and job.level == level and job.status == 'queued'
     return expected and job or nil

@@ -15,6 +15,10 @@ local key = {
   countdowns = 'celeriac:countdowns', -- sorted set: job -> its Celery eta; until then
   outcomes = 'celeriac:outcomes', -- list: ended jobs; until the keeper archives them
   archived = 'celeriac:archived', -- sorted set: runs of archived ids -> when their results expire
+  callers = 'celeriac:callers', -- hash: API key's name -> its waiting jobs; while it has any
+  api_keys = 'celeriac:api_keys', -- string: a copy of the keys' digests, for when SQL is down
+  gateways = 'celeriac:gateways', -- hash: gateway -> how busy it is; while it keeps reporting
+  tallies_copied = 'celeriac:tallies_copied', -- string: there until the next copy is due
   malformed = 'celeriac:malformed', -- list: the latest unreadable messages, for an operator
 }
 
@@ -22,7 +26,7 @@ local key = {
 function key.queue(model, level) return 'model.' .. model .. LIST_SUFFIX[level] end
 -- sorted set: queued job -> creation time. Gives positions without searching the list.
 function key.waiting(model, level) return 'celeriac:waiting:' .. model .. ':' .. level end
--- set: ended jobs whose message is still in the list; until the message is gone.
+-- set: jobs whose message in the list is no longer wanted; until the message is gone.
 function key.marks(model, level) return 'celeriac:marks:' .. model .. ':' .. level end
 -- hash: level -> bytes waiting, and 'turn' -> jobs claimed; until the model is removed.
 function key.totals(model) return 'celeriac:totals:' .. model end
@@ -31,6 +35,11 @@ function key.running(model) return 'celeriac:running:' .. model end
 function key.claimed_at(model) return 'celeriac:claimed_at:' .. model end
 -- sorted set: job -> the most other jobs that it can run beside and be on time; until it ends.
 function key.tolerances(model) return 'celeriac:tolerances:' .. model end
+-- sorted set: waiting run that another pipeline called -> minus its depth; until it is claimed.
+function key.nested(model) return 'celeriac:nested:' .. model end
+-- hash: counters and histogram buckets, for metrics; until the model is removed. The 'newer' and
+-- 'older' copies, each with its time under 'at', give recent rates.
+function key.tally(model, copy) return 'celeriac:tally:' .. model .. (copy and ':' .. copy or '') end
 -- list of at most one item: wakes one idle replica; until one takes it.
 function key.bell(model) return 'celeriac:bell:' .. model end
 
@@ -38,9 +47,12 @@ function key.bell(model) return 'celeriac:bell:' .. model end
 function key.job(id) return 'celeriac:job:' .. id end
 -- string: Celery's result entry, with the record under "celeriac"; expires once archived.
 function key.result(id) return 'celery-task-meta-' .. id end
--- string: a message that is large, or a stock client's; until the job ends, or if it failed,
--- until it is archived.
+-- string: a message that is large, a stock client's or a nested run's; until the job ends, or if
+-- it failed, until it is archived.
 function key.message(id) return 'celeriac:message:' .. id end
+-- hashes: step -> its outline ('' while live), and -> its result entry; until the run ends.
+function key.steps(id) return 'celeriac:steps:' .. id end
+function key.step_results(id) return 'celeriac:step_results:' .. id end
 -- string: a revoke that came before its job's message was seen; until then, or a week.
 function key.revoked(id) return 'celeriac:revoked:' .. id end
 -- string: "<request digest> <job id>"; a day.

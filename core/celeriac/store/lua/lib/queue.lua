@@ -67,11 +67,19 @@ local function position_of(job, backlog)
   return math.max(0, up_to(backlog.queued, job.level) - behind - 1)
 end
 
+local function add_to_quota(job, change)
+  if job.caller and not job.parent and call('HINCRBY', key.callers, job.caller, change) <= 0 then
+    call('HDEL', key.callers, job.caller)
+  end
+end
+
 local function start_waiting(job, message, push)
   job.status = 'queued'
   call(push, key.queue(job.model, job.level), message)
   call('ZADD', key.waiting(job.model, job.level), job.created_at, job.id)
   call('HINCRBY', key.totals(job.model), job.level, job.size)
+  add_to_quota(job, 1)
+  if job.nested then call('ZADD', key.nested(job.model), 0 - job.depth, job.id) end
   save_job(job)
 end
 
@@ -79,7 +87,14 @@ end
 local function stop_waiting(job)
   if call('ZREM', key.waiting(job.model, job.level), job.id) == 0 then return false end
   call('HINCRBY', key.totals(job.model), job.level, 0 - job.size)
+  add_to_quota(job, -1)
+  if job.nested then call('ZREM', key.nested(job.model), job.id) end
   return true
+end
+
+local function count_busy_time(model, replica)
+  local since = call('HGET', key.claimed_at(model), replica)
+  if since then count(model, 'busy_us', math.max(0, now - since) * 1e6) end
 end
 
 local function start_running(job, message, replica)
@@ -92,6 +107,7 @@ end
 local function stop_running(job)
   call('HDEL', key.held(job.replica), job.id)
   if call('HINCRBY', key.running(job.model), job.replica, -1) <= 0 then
+    count_busy_time(job.model, job.replica)
     call('HDEL', key.running(job.model), job.replica)
     call('HDEL', key.claimed_at(job.model), job.replica)
   end

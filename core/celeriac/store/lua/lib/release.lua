@@ -2,39 +2,49 @@
 
 -- A crash may be bad luck, so a job gets three. A job that hangs alone would hang again.
 local MAX_STRIKES = { model_crashed = 3, model_timeout = 1 }
+-- A pipeline's replica can usually name the run that killed it, and the others are too many to
+-- try one by one. They are tried so only after this many attempts.
+local PIPELINE_PATIENCE = 4
+local MAX_ATTEMPTS = 25
+
+-- Whether a job whose process died has run out of chances.
+local function accuse(job, blame, is_culprit)
+  job.suspect = not may_have_steps(job) or job.attempts >= PIPELINE_PATIENCE or nil
+  if is_culprit then job.strikes = (job.strikes or 0) + 1 end
+  return is_culprit and job.strikes >= MAX_STRIKES[blame.code] or job.attempts >= MAX_ATTEMPTS
+end
 
 -- Puts a replica's jobs back at the front, except those in the set `keep`. With `blame` (an
--- error) they will be claimed alone, and one that was alone already gets a strike.
+-- error) they will be claimed alone, and the `culprit`, or one that was alone, gets a strike.
 -- Returns the records of the jobs that failed.
-local function hand_back(replica, blame, keep)
-  local held, jobs, failed = call('HGETALL', key.held(replica)), {}, {}
+local function hand_back(replica, keep, blame, culprit)
+  local held, ids, messages, failed = call('HGETALL', key.held(replica)), {}, {}, {}
   for i = 1, #held, 2 do
-    local job = not keep[held[i]] and load_job(held[i])
-    if job then table.insert(jobs, { job, held[i + 1] }) end
+    if not keep[held[i]] then table.insert(ids, held[i]) end
+    messages[held[i]] = held[i + 1]
   end
-  table.sort(jobs, function(a, b) return a[1].id > b[1].id end)
+  table.sort(ids, function(a, b) return a > b end)
 
-  for _, pair in ipairs(jobs) do
-    local job, message = pair[1], pair[2]
-    if blame then
-      job.suspect = true
-      if #jobs == 1 and job.batch_size == 1 then job.strikes = (job.strikes or 0) + 1 end
-    end
-    if blame and (job.strikes or 0) >= MAX_STRIKES[blame.code] and job.batch_size == 1 then
+  for _, id in ipairs(ids) do
+    local job = load_job(id) -- A run that failed just now has taken its steps with it.
+    local was_alone = job and #ids == 1 and job.batch_size == 1
+    if job and blame and accuse(job, blame, was_alone or id == culprit) then
       finish(job, { status = 'failed', error = blame })
       table.insert(failed, cjson.encode(job))
-    else
+    elseif job then
       stop_running(job)
       job.started_at, job.batch_size = nil, nil
-      start_waiting(job, message, 'RPUSH')
+      start_waiting(job, messages[id], 'RPUSH')
       ring(job.model)
     end
   end
   return failed
 end
 
-local function release(replica, blame)
-  local failed = hand_back(replica, blame, {})
+local function release(replica, blame, culprit)
+  local failed = hand_back(replica, {}, blame, culprit)
+  local info = blame and call('HGET', key.replicas, replica)
+  for model in pairs(info and cjson.decode(info).models or {}) do count(model, 'restarts') end
   call('ZREM', key.leases, replica)
   call('HDEL', key.replicas, replica)
   call('DEL', key.dropped(replica))

@@ -1,0 +1,130 @@
+"""Who is calling. Keys are checked in memory, against a copy that follows the database."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+from fastapi import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from celeriac.errors import CeleriacError, Forbidden, StoreUnavailable, Unauthorized
+from celeriac.logs import Outage
+from celeriac.settings import Settings
+from celeriac.sql.api_keys import REFRESH_EVERY_S, ApiKey, all_keys, digest_of
+from celeriac.sql.database import Database
+from celeriac.store import intake, keys
+from celeriac.store.connection import AsyncStore, reaching_redis
+from celeriac_api.problems import error_response
+
+log = logging.getLogger(__name__)
+
+_PROBES = ("/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready")
+_OPEN_PATHS = frozenset({*_PROBES, "/docs", "/openapi.json"})
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    name: str | None = None
+    is_admin: bool = False
+    max_queued: int | None = None
+
+    @property
+    def scope(self) -> str | None:
+        """The one caller whose jobs it may see, or None for all."""
+        return None if self.is_admin else self.name
+
+
+_ANYONE = Caller(is_admin=True)
+
+
+class Keyring:
+    def __init__(self, settings: Settings, database: Database, store: AsyncStore) -> None:
+        self._needs_login = settings.needs_login
+        self._database = database
+        self._store = store
+        self._outage = Outage(log, "The database")
+        self._keys: list[ApiKey] | None = None
+        self._callers: dict[str, Caller] = {}
+
+    def check_known(self) -> None:
+        """Not knowing whether there are keys must not be taken for there being none."""
+        if self._keys is None:
+            raise StoreUnavailable("The database, which holds the API keys,")
+
+    def identify(self, authorization: bytes) -> Caller:
+        self.check_known()
+        if not self._keys and not self._needs_login:
+            return _ANYONE
+        scheme, _, secret = authorization.partition(b" ")
+        if scheme.lower() != b"bearer":
+            raise Unauthorized("Send an API key, as `Authorization: Bearer KEY`.")
+        caller = self._callers.get(digest_of(secret.strip()))
+        if caller is None:
+            raise Unauthorized("The API key is unknown, or has been revoked.")
+        return caller
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(REFRESH_EVERY_S)
+            await self.refresh()
+
+    async def refresh(self) -> None:
+        stored = None
+        try:
+            stored = await asyncio.to_thread(all_keys, self._database)
+            self._outage.end()
+        except StoreUnavailable as error:
+            self._outage.begin(error)
+        if stored:
+            self._use(stored)
+        with suppress(StoreUnavailable):
+            self._use(await self._agree_with_copy(stored))
+
+    async def _agree_with_copy(self, stored: list[ApiKey] | None) -> list[ApiKey] | None:
+        """Redis's copy stands in for a database that is down, or that has lost its keys."""
+        with reaching_redis():
+            text = await self._store.redis.get(keys.API_KEYS)
+            copy = msgspec.json.decode(text, type=list[ApiKey]) if text else None
+            known = stored or copy or self._keys or (copy if stored is None else stored)
+            if known is not None and known != copy:
+                await self._store.run(intake.copy_api_keys(msgspec.json.encode(known)))
+        return known
+
+    def _use(self, known: list[ApiKey] | None) -> None:
+        if known is not None and known != self._keys:
+            self._keys = known
+            self._callers = {
+                key.digest: Caller(key.name, key.admin, key.max_queued)
+                for key in known
+                if key.revoked_at is None
+            }
+
+
+class RequireKey:
+    """Middleware, so that no route can be added without it and no body is read before it."""
+
+    def __init__(self, app: ASGIApp, keyring: Keyring) -> None:
+        self._app = app
+        self._keyring = keyring
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+            try:
+                authorization = dict(scope["headers"]).get(b"authorization", b"")
+                scope["user"] = self._keyring.identify(authorization)
+            except CeleriacError as error:
+                app = error_response(error, scope["path"])
+        await app(scope, receive, send)
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["user"]
+    return caller
+
+
+def require_admin(request: Request) -> None:
+    if not caller_of(request).is_admin:
+        raise Forbidden("This needs an admin key.")

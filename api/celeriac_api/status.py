@@ -1,0 +1,83 @@
+"""How each model is doing, and what holds the system back. Pure."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from celeriac.errors import UnknownModel
+from celeriac.eta import queued_eta_s
+from celeriac.fleet import Fleet
+from celeriac.jobs import LEVELS
+from celeriac.store.tallies import GatewayLoad, Readings, Tally
+from celeriac_api.answers import Bottleneck, ModelActivity, ModelStatus, ReplicaStatus, Status
+
+_SATURATED = 0.9
+_LONG_WAIT_S = 1.0
+
+
+def model_status(fleet: Fleet, name: str) -> ModelStatus:
+    if name not in fleet.specs:
+        raise UnknownModel(name)
+    spec, backlog, supply = fleet.specs[name], fleet.backlog(name), fleet.supply(name)
+    ahead = backlog.ahead_of(LEVELS["normal"])
+    return ModelStatus(
+        name=name,
+        runtime=spec.runtime,
+        ready=fleet.is_ready(name),
+        queued=sum(backlog.queued),
+        running=backlog.running,
+        oldest_s=backlog.oldest_s,
+        eta_s=round(queued_eta_s(supply, backlog, ahead, spec.step_limit), 4) if supply else None,
+        replicas=[
+            ReplicaStatus(
+                replica.worker, replica.pid, replica.device, info.state, info.version, info.error
+            )
+            for replica in fleet.replicas(name)
+            for info in [replica.models[name]]
+        ],
+    )
+
+
+def system_status(fleet: Fleet, readings: Readings) -> Status:
+    models = [
+        _activity(model_status(fleet, name), Tally(latest), Tally(earlier), readings.now)
+        for name, latest, earlier in sorted(readings.models)
+        if name in fleet.specs
+    ]
+    return Status(models, readings.gateways, bottleneck(models, readings.gateways))
+
+
+def bottleneck(models: Sequence[ModelActivity], gateways: Sequence[GatewayLoad]) -> Bottleneck:
+    waiting = sorted((m for m in models if m.queued), key=lambda m: m.oldest_s or 0, reverse=True)
+    for model in waiting:
+        if not model.ready:
+            states = ", ".join(sorted({replica.state for replica in model.replicas}))
+            cause = f"its replicas are not ready ({states})" if states else "no worker serves it"
+            return Bottleneck("no_worker", f"{model.name} has {model.queued} queued, and {cause}.")
+    # A gateway at its limit leaves short queues too, so a long wait is the surer sign.
+    busiest = max((gateway.cpu for gateway in gateways), default=0)
+    if busiest >= _SATURATED and not (waiting and (waiting[0].oldest_s or 0) >= _LONG_WAIT_S):
+        message = f"A gateway is saturated, at {busiest:.0%} of a core. Add gateways."
+        return Bottleneck("gateway_saturated", message)
+    for model in waiting:
+        if (model.replica_use or 0) >= _SATURATED or (model.oldest_s or 0) >= _LONG_WAIT_S:
+            message = f"{model.name} is saturated, with {model.queued} queued. Add replicas."
+            return Bottleneck("model_saturated", message)
+    return Bottleneck("none", "Nothing is saturated.")
+
+
+def _activity(model: ModelStatus, latest: Tally, earlier: Tally, now: float) -> ModelActivity:
+    recent = latest.since(earlier)
+    window_s = now - earlier["at"] if 0 < earlier["at"] < now else None
+    ready = sum(replica.state == "ready" for replica in model.replicas)
+    latency, batch = recent.histogram("latency"), recent.histogram("batch")
+    p50_ms, p99_ms = latency.quantile(0.5), latency.quantile(0.99)
+    use = min(1.0, recent["busy_us"] / 1e6 / window_s / ready) if window_s and ready else None
+    return ModelActivity(
+        **msgspec.structs.asdict(model),
+        rate=window_s and round(recent["ended:succeeded"] / window_s, 2),
+        p50_s=p50_ms and round(p50_ms / 1000, 4),
+        p99_s=p99_ms and round(p99_ms / 1000, 4),
+        batch_size=round(batch.total / batch.count, 1) if batch.count else None,
+        replica_use=use and round(use, 3),
+    )

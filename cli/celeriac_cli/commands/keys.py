@@ -1,0 +1,97 @@
+"""`celeriac keys`, which works on the database and needs no gateway."""
+
+import json
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option, Typer, echo
+
+from celeriac_cli.commands import options
+
+if TYPE_CHECKING:
+    from celeriac.sql.database import Database
+
+app = Typer(help="Make, list and revoke API keys.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def create(
+    name: str,
+    max_queued: Annotated[
+        int | None, Option(min=1, max=10**9, help="The most jobs that it may have waiting.")
+    ] = None,
+    admin: Annotated[bool, Option("--admin", help="Let it see and cancel every job.")] = False,
+    state_dir: options.StateDir = None,
+    database_url: options.DatabaseUrl = None,
+) -> None:
+    """Make a key and print it, this once. From the first key on, every caller needs one."""
+    from celeriac.sql.api_keys import create_key
+
+    echo(create_key(_database(state_dir, database_url), name, admin, max_queued))
+    _let_gateways_notice()
+
+
+@app.command("list")
+def list_keys(
+    state_dir: options.StateDir = None,
+    database_url: options.DatabaseUrl = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """List the keys, without their secrets."""
+    from celeriac.sql.api_keys import all_keys
+
+    keys = all_keys(_database(state_dir, database_url))
+    if as_json:
+        rows = [
+            {
+                "name": key.name,
+                "admin": key.admin,
+                "max_queued": key.max_queued,
+                "created_at": _moment(key.created_at),
+                "revoked_at": key.revoked_at and _moment(key.revoked_at),
+            }
+            for key in keys
+        ]
+        echo(json.dumps({"keys": rows}, indent=2))
+        return
+    for key in keys:
+        facts = [
+            f"created {_moment(key.created_at)}",
+            "admin" if key.admin else "",
+            f"at most {key.max_queued} queued" if key.max_queued else "",
+            f"revoked {_moment(key.revoked_at)}" if key.revoked_at else "",
+        ]
+        echo(f"{key.name}: {', '.join(filter(None, facts))}")
+
+
+@app.command()
+def revoke(
+    name: str, state_dir: options.StateDir = None, database_url: options.DatabaseUrl = None
+) -> None:
+    """Stop a key from working. Its jobs go on."""
+    from celeriac.sql.api_keys import revoke_key
+
+    revoke_key(_database(state_dir, database_url), name)
+    _let_gateways_notice()
+
+
+def _database(state_dir: Path | None, database_url: str | None) -> "Database":
+    from celeriac.settings import load_settings
+    from celeriac.sql.database import Database
+
+    database = Database(load_settings(state_dir=state_dir, database_url=database_url).database)
+    database.migrate()
+    return database
+
+
+def _let_gateways_notice() -> None:
+    """So that a script's next line finds the change in force."""
+    from celeriac.sql.api_keys import REFRESH_EVERY_S
+
+    time.sleep(2 * REFRESH_EVERY_S)
+
+
+def _moment(unix_s: float) -> str:
+    return datetime.fromtimestamp(unix_s, UTC).isoformat(timespec="seconds")

@@ -1,0 +1,153 @@
+"""A pipeline in a replica: its function, and the runs that are in flight."""
+
+import asyncio
+import contextvars
+import copy
+import inspect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import aiohttp
+from pydantic import BaseModel, PositiveFloat, PositiveInt
+
+from celeriac.cost import Meter
+from celeriac.desk.desk import Desk
+from celeriac.errors import ConfigError, JobFailed
+from celeriac.fleet import ModelInfo
+from celeriac.jobs import Record
+from celeriac.store.leases import Outcome
+from celeriac_workers import sources
+from celeriac_workers.pipelines.run import Clock, Run, Waiting
+from celeriac_workers.pipelines.steps import Steps
+from celeriac_workers.pipelines.watch import current_job
+from celeriac_workers.replica.hosted import Hosted
+from celeriac_workers.replica.link import AssignedModel
+from celeriac_workers.replica.loader import locate_code, model_version
+from celeriac_workers.replica.outcomes import failed, open_job, outcome_of
+from celeriac_workers.runtimes.base import Answer, Failure, Request
+from celeriac_workers.runtimes.python import import_name
+
+
+class _HttpOptions(BaseModel):
+    http_timeout_s: PositiveFloat = 10
+    http_max_per_host: PositiveInt = 256
+
+
+@dataclass
+class _Flight:
+    record: Record
+    waiting: Waiting
+    task: asyncio.Task[None]
+
+
+class HostedPipeline(Hosted):
+    def __init__(
+        self,
+        assigned: AssignedModel,
+        desk: Desk,
+        on_change: Callable[[Hosted], None],
+        on_end: Callable[[Record, Outcome], None],
+        on_room: Callable[[], None],
+    ) -> None:
+        super().__init__(assigned, on_change)
+        self.held: dict[str, _Flight] = {}
+        self._desk = desk
+        self._on_end = on_end
+        self._on_room = on_room
+        self._meter = Meter(continuous=True)
+        self._waiting_for_pipelines = 0
+
+    def info(self) -> ModelInfo:
+        cost = self._meter.cost(self.manifest.max_concurrency)
+        return ModelInfo(self.state, self.error, self.version, cost)
+
+    def load(self) -> None:
+        with self.loading():
+            file, name = locate_code(self.manifest, self.folder)
+            self._function = import_name(file, name)
+            if not inspect.iscoroutinefunction(self._function):
+                raise ConfigError(
+                    f"{name} in {file.name} must be an `async def {name}(run, input)`."
+                )
+            self._http = _session(_HttpOptions.model_validate(self.manifest.options))
+            self.version = model_version(self.manifest, sources.fingerprint(self.folder))
+
+    def room(self) -> tuple[int, int]:
+        """How many runs may start, and how many more of those that other pipelines wait for."""
+        free = self.manifest.max_concurrency - len(self.held)
+        # A suspect is claimed into an empty replica, so it can only be the first.
+        is_shared = not (self.held and next(iter(self.held.values())).record.suspect)
+        room = max(0, free) if is_shared else 0
+        return room, max(0, min(self._waiting_for_pipelines, free + self._waiting_for_pipelines))
+
+    def start(self, record: Record, message: bytes, now: float) -> None:
+        if record.id in self.held:  # Its lease ran out, and this replica got it again.
+            return
+        if self.state != "ready":
+            self._on_end(record, self.load_failure(record.id))
+            return
+        opened = open_job(record, message, copy.deepcopy(self.manifest.params), now)
+        if isinstance(opened, Outcome):
+            self._on_end(record, opened)
+            return
+        clock = Clock(self.manifest.timeout_s, lambda: self._time_out(record.id))
+        waiting = Waiting(self._desk, Steps(self._desk, record), clock, self._count_waiting)
+        context = contextvars.copy_context()
+        context.run(current_job.set, record.id)
+        task = asyncio.create_task(self._run(*opened, waiting), context=context)
+        self.held[record.id] = _Flight(record, waiting, task)
+
+    def drop(self, job_id: str) -> Record | None:
+        """Forget a run at once, even if its function ignores being canceled."""
+        flight = self.held.pop(job_id, None)
+        if flight is None:
+            return None
+        flight.waiting.steps.is_abandoned = True
+        flight.waiting.clock.pause()
+        if flight.task is not asyncio.current_task():
+            flight.task.cancel()
+        return flight.record
+
+    async def _run(self, request: Request, has_canvas: bool, waiting: Waiting) -> None:
+        run = Run(request.id, request.params, self.manifest.options, self._http, waiting)
+        started = time.perf_counter()
+        try:
+            answer = Answer(request.id, await self._function(run, request.input), batch_size=1)
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if not waiting.steps.is_abandoned:
+                self._end(self._failure(request.id, error))
+        else:
+            self._meter.add_step(1, time.perf_counter() - started)
+            self._meter.add_job(1, None)
+            if not waiting.steps.is_abandoned:
+                self._end(outcome_of(answer, self.version, has_canvas))
+
+    def _failure(self, job_id: str, error: BaseException) -> Outcome:
+        while isinstance(error, BaseExceptionGroup):  # As a TaskGroup raises.
+            error = error.exceptions[0]
+        if isinstance(error, JobFailed):
+            return failed(job_id, error.code, error.message, self.version)
+        cause = error if isinstance(error, Exception) else RuntimeError(f"it raised {error!r}")
+        return outcome_of(Failure(job_id, cause), self.version, has_canvas=False)
+
+    def _time_out(self, job_id: str) -> None:
+        message = f"The run took longer than timeout_s ({self.manifest.timeout_s:g} s)."
+        self._end(failed(job_id, "model_timeout", message, self.version))
+
+    def _end(self, outcome: Outcome) -> None:
+        if record := self.drop(outcome.id):
+            self._on_end(record, outcome)
+
+    def _count_waiting(self, change: int) -> None:
+        self._waiting_for_pipelines += change
+        self._on_room()
+
+
+def _session(options: _HttpOptions) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, limit_per_host=options.http_max_per_host),
+        timeout=aiohttp.ClientTimeout(total=options.http_timeout_s),
+        # Runs belong to different callers, so one's cookies must not reach another's requests.
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
