@@ -7,9 +7,30 @@ from typing import Any
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from celeriac_workers.runtimes.base import Engine, Params, Request, Result
+from celeriac_workers.runtimes.base import Engine, Params, Request, Result, Setup
+from celeriac_workers.runtimes.seq2seq.batch import Batch
+from celeriac_workers.runtimes.seq2seq.engine import Seq2SeqEngine
+from celeriac_workers.runtimes.seq2seq.families import NETWORKS
+from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
+from celeriac_workers.runtimes.text.generator import Generator
+from celeriac_workers.runtimes.text.reader import Reader
 
 Job = tuple[Any, Params]
+
+
+def exactly(count: int, **params: Any) -> Params:
+    return {"min_new_tokens": count, "max_new_tokens": count, **params}
+
+
+def assemble(
+    folder: Path, budget_bytes: int = 1 << 30, decoder: Any = lambda network: network.decode
+) -> tuple[Engine, Any]:
+    """An engine, and its model with the stock layers."""
+    checkpoint = load_checkpoint(Setup(folder), AutoModelForSeq2SeqLM)
+    generator = Generator(checkpoint, Reader(checkpoint, {}))
+    network = NETWORKS[checkpoint.model.config.model_type](checkpoint.model)
+    batch = Batch(network, generator.decodings.end_tokens, decoder(network))
+    return Seq2SeqEngine(batch, generator, 8, budget_bytes), checkpoint.model
 
 
 def requests(jobs: Sequence[Job]) -> list[Request]:

@@ -2,23 +2,23 @@
 
 import pytest
 import torch
-from transformers import AutoModelForSeq2SeqLM
 
 from celeriac.errors import ConfigError, InvalidInput
 from celeriac_workers.runtimes import seq2seq
 from celeriac_workers.runtimes.base import Answer, Failure, Request, Setup
-from celeriac_workers.runtimes.seq2seq.engine import STEPS_BETWEEN_CALLS, Seq2SeqEngine
-from celeriac_workers.runtimes.seq2seq.families import Bart
-from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
-from celeriac_workers.runtimes.text.generator import Generator
-from celeriac_workers.runtimes.text.reader import Reader
-from tests.runtimes.generation import Stock, assert_matches_stock, drain, requests, run, summary
+from celeriac_workers.runtimes.seq2seq.engine import STEPS_BETWEEN_CALLS
+from tests.runtimes.generation import (
+    Stock,
+    assemble,
+    assert_matches_stock,
+    drain,
+    exactly,
+    requests,
+    run,
+    summary,
+)
 from tests.runtimes.text_fixtures import one_thread  # noqa: F401
 from tests.runtimes.tiny_checkpoints import END, POSITIONS, save_seq2seq, sentence
-
-
-def exactly(count, **params):
-    return {"min_new_tokens": count, "max_new_tokens": count, **params}
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +34,6 @@ def stock(folder):
 @pytest.fixture
 def engine(folder):
     return seq2seq.load(Setup(folder, max_batch_size=4))
-
-
-def assemble(folder, budget_bytes=1 << 30):
-    checkpoint = load_checkpoint(Setup(folder), AutoModelForSeq2SeqLM)
-    generator = Generator(checkpoint, Reader(checkpoint, {}))
-    return Seq2SeqEngine(Bart(checkpoint.model), generator, 8, budget_bytes), checkpoint.model
 
 
 def limit_rows(module, most):
@@ -205,7 +199,7 @@ def test_a_bad_option_is_refused_by_name(folder, options):
 
 
 def test_jobs_beyond_the_memory_budget_wait_their_turn(folder, stock):
-    engine, _ = assemble(folder, budget_bytes=80_000)
+    engine, _ = assemble(folder, budget_bytes=16_000)
     jobs = [(sentence(5, seed), exactly(6)) for seed in range(5)]
 
     engine.join(requests(jobs))
@@ -255,7 +249,7 @@ def test_a_job_that_does_not_fit_alone_fails_alone(folder, params):
     assert isinstance(results[1].error, MemoryError)
 
 
-def test_a_job_that_overflows_leaves_nothing_behind_in_its_slot(folder, stock):
+def test_a_job_that_overflows_leaves_nothing_behind_in_the_cache(folder, stock):
     engine, model = assemble(folder)
     # The output layer shares these weights, so the fault goes in on the way to the encoder.
     model.model.encoder.embed_tokens.register_forward_hook(

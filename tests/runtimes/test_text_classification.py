@@ -44,6 +44,8 @@ def test_a_mixed_batch_gets_what_the_pipeline_gives_each_input_alone(classifier)
         ("bert", {"num_labels": 1, "problem_type": "regression"}),
         ("roberta", {"num_labels": 4, "problem_type": "multi_label_classification"}),
         ("xlm-roberta", {"num_labels": 3}),
+        ("bert", {"num_labels": 3, "is_decoder": True}),
+        ("electra", {"num_labels": 3}),
         ("gpt2", {"num_labels": 3, "pad_token_id": None}),
     ],
 )
@@ -53,6 +55,15 @@ def test_each_kind_of_head_scores_as_the_pipeline_does(tmp_path, model_type, con
     texts = [sentence(length) for length in (9, 2, 70, 5)]
 
     assert classifier.predict(texts, {}) == [close_to(stock(text)[0]) for text in texts]
+
+
+def test_a_batch_of_many_tokens_keeps_its_order(tmp_path):
+    classifier = load_tiny(tmp_path, "bert", num_labels=5)
+    texts = [sentence(100 + seed, seed) for seed in range(20)]
+
+    alone = [close_to(classifier.predict([text], {})[0]) for text in texts]
+
+    assert classifier.predict(texts, {}) == alone
 
 
 def test_top_k_adds_the_best_scores_by_label(classifier):

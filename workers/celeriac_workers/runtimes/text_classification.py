@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from celeriac_workers.runtimes.base import Params, Predictor, Setup
@@ -12,17 +12,9 @@ from celeriac_workers.runtimes.text.checks import checked_params, integer
 from celeriac_workers.runtimes.text.padding import encoder_batches
 from celeriac_workers.runtimes.text.prepack import ENCODER_ROWS, prepack
 from celeriac_workers.runtimes.text.reader import EXAMPLES, Reader
+from celeriac_workers.runtimes.text.unpadded import Unpadded, can_unpad
 
 PARAMS = {"top_k": integer(1, 100_000)}
-
-# Architectures whose head reads only the first token: where their layers are, and the module of
-# a layer after which tokens no longer affect each other.
-FIRST_TOKEN_HEADS = {
-    "bert": ("encoder.layer", "attention.output"),
-    "distilbert": ("transformer.layer", "sa_layer_norm"),
-    "roberta": ("encoder.layer", "attention.output"),
-    "xlm-roberta": ("encoder.layer", "attention.output"),
-}
 
 
 class Classifier(Predictor):
@@ -31,6 +23,7 @@ class Classifier(Predictor):
     def __init__(self, checkpoint: Checkpoint, reader: Reader) -> None:
         self._model = checkpoint.model
         self._reader = reader
+        self._unpadded = Unpadded(self._model) if can_unpad(self._model) else None
 
     def predict(self, inputs: list[Any], params: Params) -> list[Any]:
         top_k = checked_params(params, PARAMS).get("top_k")
@@ -45,16 +38,19 @@ class Classifier(Predictor):
     @torch.inference_mode()
     def _score(self, sequences: list[list[int]]) -> dict[int, list[float]]:
         config, device = self._model.config, self._model.device
+        if self._unpadded:
+            return dict(enumerate(to_scores(self._unpadded.logits(sequences), config.problem_type)))
         # A decoder finds a row's last token by the padding after it, so it can't batch without.
         alone = config.pad_token_id is None
         scores: dict[int, list[float]] = {}
         for indexes, inputs in encoder_batches(sequences, config.pad_token_id, device, alone):
-            logits = self._model(**inputs).logits.float()
+            logits = self._model(**inputs).logits
             scores.update(zip(indexes, to_scores(logits, config.problem_type), strict=True))
         return scores
 
 
 def to_scores(logits: Tensor, problem_type: str | None) -> list[list[float]]:
+    logits = logits.float()
     if problem_type == "regression":
         return logits.tolist()
     if problem_type == "multi_label_classification" or logits.shape[1] == 1:
@@ -70,23 +66,8 @@ def verdict(scores: list[float], labels: dict[int, str], top_k: int | None) -> d
     return output
 
 
-def skip_unread_tokens(model: Any) -> None:
-    """Spare the last feed-forward block every token that the head won't read."""
-    config = model.config
-    if config.model_type not in FIRST_TOKEN_HEADS or config.chunk_size_feed_forward:
-        return
-
-    def keep_first_token(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-        return output[:, :1].contiguous()
-
-    layers, last_mixing = FIRST_TOKEN_HEADS[config.model_type]
-    last_layer = model.base_model.get_submodule(layers)[-1]
-    last_layer.get_submodule(last_mixing).register_forward_hook(keep_first_token)
-
-
 def load(setup: Setup) -> Predictor:
     checkpoint = load_checkpoint(setup, AutoModelForSequenceClassification)
     classifier = Classifier(checkpoint, Reader(checkpoint, setup.options))
-    skip_unread_tokens(checkpoint.model)
     prepack(checkpoint.model, ENCODER_ROWS)
     return classifier

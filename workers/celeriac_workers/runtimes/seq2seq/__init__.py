@@ -4,24 +4,41 @@
 logits over a `cache`, and `search` picks the tokens that the `rules` allow.
 """
 
+import logging
+
 from transformers import AutoModelForSeq2SeqLM
 
 from celeriac_workers.runtimes.base import Engine, Predictor, Setup
+from celeriac_workers.runtimes.seq2seq.batch import Batch, Decode
 from celeriac_workers.runtimes.seq2seq.engine import Seq2SeqEngine
 from celeriac_workers.runtimes.seq2seq.families import NETWORKS
+from celeriac_workers.runtimes.seq2seq.graphs import checked_graphs
 from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
+from celeriac_workers.runtimes.text.checks import BOOLEAN
 from celeriac_workers.runtimes.text.generator import Generator
 from celeriac_workers.runtimes.text.memory import cache_capacity
 from celeriac_workers.runtimes.text.prepack import DECODER_ROWS, prepack
 from celeriac_workers.runtimes.text.reader import Reader
 
+logger = logging.getLogger(__name__)
+
 
 def load(setup: Setup) -> Engine | Predictor:
     checkpoint = load_checkpoint(setup, AutoModelForSeq2SeqLM)
-    generator = Generator(checkpoint, Reader(checkpoint, setup.options))
+    reader = Reader(checkpoint, setup.options, other_options={"cuda_graphs": BOOLEAN})
+    generator = Generator(checkpoint, reader)
     model = checkpoint.model
     prepack(model, DECODER_ROWS)
-    if model.config.model_type not in NETWORKS:
+
+    family = NETWORKS.get(model.config.model_type)
+    uses_graphs = setup.options.get("cuda_graphs")
+    if uses_graphs and not (family and model.device.type == "cuda"):
+        logger.warning("cuda_graphs is ignored: it needs T5, BART or Pegasus, on a GPU.")
+        uses_graphs = False
+    if family is None:
         return generator
-    network = NETWORKS[model.config.model_type](model)
-    return Seq2SeqEngine(network, generator, setup.max_batch_size, cache_capacity(model.device))
+
+    network = family(model)
+    decode: Decode = checked_graphs(network) if uses_graphs else network.decode
+    batch = Batch(network, generator.decodings.end_tokens, decode)
+    return Seq2SeqEngine(batch, generator, setup.max_batch_size, cache_capacity(model.device))

@@ -1,19 +1,22 @@
-"""The jobs that are being decoded together, and their places in the caches."""
+"""The jobs that are being decoded together, and their places in the cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from celeriac_workers.runtimes.seq2seq.cache import allocated_tokens
-from celeriac_workers.runtimes.seq2seq.network import Layout, Network
+from celeriac_workers.runtimes.seq2seq.cache import Cache, Places
+from celeriac_workers.runtimes.seq2seq.network import Network, Step
 from celeriac_workers.runtimes.seq2seq.rules import Row
 from celeriac_workers.runtimes.seq2seq.search import Search, advance, start_search
 from celeriac_workers.runtimes.text.decoding import Decoding
 from celeriac_workers.runtimes.text.padding import encoder_batches
 from celeriac_workers.runtimes.text.reader import Prompt
+
+Decode = Callable[[Step, Cache], Tensor]
 
 # A step holds a row's float32 logits about three times over.
 BYTES_PER_LOGIT = 12
@@ -27,112 +30,98 @@ class Job:
     batch_size: int = 1
     """The most jobs that it has shared a step with, itself included."""
 
+    @property
+    def places_needed(self) -> int:
+        return len(self.prompt.tokens) + self.decoding.rows * self.decoding.max_new_tokens
+
+
+class Seat:
+    """A running job's search, and all the places that it can come to need."""
+
+    def __init__(self, job: Job, search: Search, places: Places) -> None:
+        self.search = search
+        self.places = places
+        self.input_places, own = np.split(places, [len(job.prompt.tokens)])
+        self.own_places = list(own.reshape(-1, len(search.rows)).T.copy())
+        """By row and position. A beam that forks takes over its parent's past ones."""
+
 
 class Batch:
-    """A job has one slot in the cross-attention cache, and one per row in the decoder's own.
+    """After an exception, only `clear` may be called."""
 
-    After an exception, only `clear` may be called.
-    """
-
-    def __init__(self, network: Network, end_tokens: Sequence[int]) -> None:
+    def __init__(self, network: Network, end_tokens: Sequence[int], decode: Decode) -> None:
         self._network = network
         self._end_tokens = end_tokens
-        self._own, self._cross = network.new_cache(), network.new_cache()
-        self._searches: dict[Job, Search] = {}
-        # Both in the order of their cache's slots.
-        self._jobs: list[Job] = []
-        self._rows: list[Row] = []
-        self._layout: Layout | None = None
+        self._decode = decode
+        self._cache = network.new_cache()
+        self._seats: dict[Job, Seat] = {}
 
     def footprint(self, jobs: Sequence[Job]) -> int:
         """The most bytes that these jobs can come to need together."""
-        rows = sum(job.decoding.rows for job in jobs)
-        own = allocated_tokens(rows, max(job.decoding.max_new_tokens for job in jobs))
-        cross = allocated_tokens(len(jobs), max(len(job.prompt.tokens) for job in jobs))
-        logits = rows * self._network.vocabulary_size * BYTES_PER_LOGIT
-        return (own + cross) * self._own.bytes_per_token + logits
+        places = sum(job.places_needed for job in jobs)
+        logits = sum(job.decoding.rows for job in jobs) * self._network.vocabulary_size
+        return places * self._cache.bytes_per_place + logits * BYTES_PER_LOGIT
 
     @torch.inference_mode()
-    def add(self, jobs: Sequence[Job]) -> None:
-        network = self._network
-        prompts = [job.prompt.tokens for job in jobs]
-        batches = list(encoder_batches(prompts, network.pad_token, network.device))
-        in_order = [jobs[index] for indexes, _ in batches for index in indexes]
-
-        slot = self._cross.add([len(job.prompt.tokens) for job in in_order])
-        for _, inputs in batches:
-            count, length = inputs["input_ids"].shape
-            network.encode(inputs, self._cross.view()[:, :, slot : slot + count, :, :length])
-            slot += count
-
-        for job in in_order:
+    def add(self, jobs: Sequence[Job], budget_bytes: int) -> None:
+        network, cache = self._network, self._cache
+        cache.reserve(sum(job.places_needed for job in jobs), budget_bytes)
+        for job in jobs:
             search = start_search(
                 job.decoding, network.start_token, self._end_tokens, network.device
             )
-            self._jobs.append(job)
-            self._searches[job] = search
-            for row in search.rows:
-                row.slot = len(self._rows)
-                self._rows.append(row)
-        self._own.add([0] * sum(job.decoding.rows for job in jobs))
-        self._layout = None
+            self._seats[job] = Seat(job, search, cache.take(job.places_needed))
+        prompts = [job.prompt.tokens for job in jobs]
+        for indexes, inputs in encoder_batches(prompts, network.pad_token, network.device):
+            places = np.concatenate([self._seats[jobs[index]].input_places for index in indexes])
+            network.encode(inputs, cache, torch.from_numpy(places).to(network.device))
 
     @torch.inference_mode()
     def step(self) -> list[tuple[Job, list[list[int]]]]:
         """Decode one token for every row. The jobs that end leave, with their sequences."""
-        self._layout = self._layout or self._lay_out()
-        tokens, positions = self._tensor([[it.tokens[-1] for it in self._rows], self._own.lengths])
-        self._own.lengthen()
-        logits = self._network.decode(tokens, positions, self._own, self._cross, self._layout)
-        if forks := advance(list(self._searches.values()), logits, self._end_tokens):
-            self._own.copy([fork.source for fork in forks], [fork.target for fork in forks])
+        seats = list(self._seats.values())
+        rows = [row for seat in seats for row in seat.search.rows]
+        for slot, row in enumerate(rows):
+            row.slot = slot
+        own_places = [places for seat in seats for places in seat.own_places]
+        pasts = [places[: len(row.tokens)] for row, places in zip(rows, own_places, strict=True)]
 
-        for job in self._jobs:
-            job.batch_size = max(job.batch_size, len(self._jobs))
-        ended = [(job, search.result) for job, search in self._searches.items() if search.result]
+        logits = self._decode(_step_of(seats, rows, pasts), self._cache)
+        for source, target in advance([seat.search for seat in seats], logits, self._end_tokens):
+            pasts[target][:] = pasts[source]
+
+        for job in self._seats:
+            job.batch_size = max(job.batch_size, len(seats))
+        ended = [(job, it.search.result) for job, it in self._seats.items() if it.search.result]
         for job, _ in ended:
             self.remove(job)
         return ended
 
-    @torch.inference_mode()
     def remove(self, job: Job) -> None:
-        if len(self._jobs) == 1:
-            self.clear()
-            return
-        slot = self._jobs.index(job)
-        self._cross.remove(slot)
-        self._jobs[slot] = self._jobs[-1]
-        self._jobs.pop()
-        for row in self._searches.pop(job).rows:
-            self._own.remove(row.slot)
-            last = self._rows[-1]
-            last.slot = row.slot
-            self._rows[row.slot] = last
-            self._rows.pop()
-        self._layout = None
+        self._cache.free(self._seats.pop(job).places)
 
+    @torch.inference_mode()
     def clear(self) -> None:
-        self._own.clear()
-        self._cross.clear()
-        self._searches, self._jobs, self._rows, self._layout = {}, [], [], None
+        """Forget every job and give the memory back."""
+        self._seats = {}
+        self._cache.clear()
 
-    def _lay_out(self) -> Layout:
-        slots_by_job = [[row.slot for row in self._searches[job].rows] for job in self._jobs]
-        width = max(map(len, slots_by_job))
-        row_places = [0] * len(self._rows)
-        for job_slot, slots in enumerate(slots_by_job):
-            for place, slot in enumerate(slots, start=job_slot * width):
-                row_places[slot] = place
 
-        lengths = self._cross.lengths
-        columns = torch.arange(max(lengths), device=self._network.device)
-        past_input = columns >= self._tensor(lengths)[:, None]
-        return Layout(
-            job_rows=self._tensor([(slots * width)[:width] for slots in slots_by_job]),
-            row_places=self._tensor(row_places),
-            input_mask=torch.where(past_input, -math.inf, 0).to(self._network.dtype)[:, None, None],
-            input_reach=self._cross.reach(),
-        )
+def _step_of(seats: Sequence[Seat], rows: Sequence[Row], pasts: Sequence[Places]) -> Step:
+    group_size = math.gcd(*(len(seat.search.rows) for seat in seats))
+    inputs = [seat.input_places for seat in seats for _ in seat.search.rows[::group_size]]
+    return Step(
+        tokens=torch.tensor([row.tokens[-1] for row in rows]),
+        positions=torch.tensor([len(past) - 1 for past in pasts]),
+        own_places=_table(pasts),
+        input_places=_table(inputs),
+        input_lengths=torch.tensor([len(places) for places in inputs]),
+    )
 
-    def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
-        return torch.tensor(values, device=self._network.device)
+
+def _table(rows: Sequence[Places]) -> Tensor:
+    """A short row repeats a place of its own. Another job's might hold a NaN, which masks miss."""
+    table = np.empty((len(rows), max(map(len, rows))), dtype=np.int64)
+    for line, places in zip(table, rows, strict=True):
+        line[: len(places)], line[len(places) :] = places, places[-1]
+    return torch.from_numpy(table)

@@ -1,94 +1,65 @@
-"""Attention keys and values for a changing set of sequences."""
+"""Attention keys and values of every running job, in one pool."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from celeriac_workers.runtimes.seq2seq.attention import Reach, cheapest_reach
-
-SHORTEST = 32
-# What one more attention call costs on a CPU, in bytes of cache that it could read meanwhile.
-CALL_COST_BYTES = 512 << 10
-
-
-def bucket(count: int) -> int:
-    """Round up to 1, 2, 3, 4, 6, 8, 12, 16, ..., so that sizes are few and change seldom."""
-    step = 1 << max(0, count.bit_length() - 2)
-    return -(-count // step) * step
-
-
-def allocated_tokens(slots: int, length: int) -> int:
-    """The tokens' worth of memory that a cache takes when it grows to this size."""
-    return bucket(slots) * bucket(max(length, SHORTEST))
+Places = NDArray[np.int64]
 
 
 class Cache:
-    """One slot per sequence. Slots in use come first, so a step reads a view and gathers nothing.
+    """A place holds one token's keys and values, in every layer.
 
-    Everything past a slot's length is zero. Masking alone would not do: a NaN left by an earlier
-    sequence survives multiplication by zero.
+    Rows name the places that they read, so nothing moves when a job leaves or a beam forks, and a
+    CUDA graph finds the pool where it was. A place must be written before it is read.
     """
 
     def __init__(
         self, layers: int, heads: int, head_size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        self.lengths: list[int] = []
-        self.bytes_per_token = layers * 2 * heads * head_size * dtype.itemsize
-        # Layer, key or value, slot, head, position, feature.
-        self._data = torch.zeros(layers, 2, 0, heads, 0, head_size, dtype=dtype, device=device)
+        self.bytes_per_place = layers * 2 * heads * head_size * dtype.itemsize
+        self.layers = [
+            torch.empty(2, heads, 0, head_size, dtype=dtype, device=device) for _ in range(layers)
+        ]
+        """Each by key or value, head, place and feature."""
+        self.moves = 0
+        """How often the pool has been allocated anew."""
+        self._is_taken = np.zeros(0, dtype=bool)
 
-    def add(self, lengths: Sequence[int]) -> int:
-        """Open a slot of each length. Returns the index of the first."""
-        first = len(self.lengths)
-        self._reserve(first + len(lengths), max([*self.lengths, *lengths]))
-        self.lengths += lengths
-        return first
+    def reserve(self, count: int, budget_bytes: int) -> None:
+        """Make sure of `count` free places. The pool grows ahead of need, within the budget."""
+        needed = int(self._is_taken.sum()) + count
+        if needed > len(self._is_taken):
+            self._resize(max(needed, min(2 * needed, budget_bytes // self.bytes_per_place)))
 
-    def lengthen(self) -> None:
-        """Give every slot one more position."""
-        self._reserve(len(self.lengths), max(self.lengths) + 1)
-        self.lengths = [length + 1 for length in self.lengths]
+    def take(self, count: int) -> Places:
+        """In ascending order. The lowest go first: a CPU pays only for pages that it touches."""
+        places = np.flatnonzero(~self._is_taken)[:count]
+        self._is_taken[places] = True
+        return places
 
-    def view(self) -> Tensor:
-        """The slots in use, as far as the longest."""
-        return self._data[:, :, : len(self.lengths), :, : max(self.lengths)]
-
-    def reach(self) -> Reach:
-        if not self._data.is_cpu:
-            return Reach(max(self.lengths))
-        bytes_per_position = self.bytes_per_token // len(self._data)
-        return cheapest_reach(self.lengths, CALL_COST_BYTES // bytes_per_position)
-
-    def copy(self, sources: list[int], targets: list[int]) -> None:
-        """Each target must be as long as its source."""
-        used = self._data[:, :, :, :, : max(self.lengths[slot] for slot in sources)]
-        used[:, :, targets] = used[:, :, sources]
-
-    def remove(self, slot: int) -> None:
-        """Free a slot. The last one moves into its place."""
-        last = len(self.lengths) - 1
-        used = self._data[:, :, :, :, : max(self.lengths[slot], self.lengths[last])]
-        if slot != last:
-            used[:, :, slot] = used[:, :, last]
-        used[:, :, last] = 0
-        self.lengths[slot] = self.lengths[last]
-        self.lengths.pop()
+    def free(self, places: Places) -> None:
+        self._is_taken[places] = False
 
     def clear(self) -> None:
-        """Free every slot and give the memory back."""
-        self.lengths = []
-        self._data = self._zeros(0, 0)
+        """Free every place and give the memory back."""
+        self._is_taken[:] = False
+        self._resize(0)
 
-    def _reserve(self, slots: int, length: int) -> None:
-        if slots <= self._data.shape[2] and length <= self._data.shape[4]:
-            return
-        # Sized for now rather than for the largest past, which the memory budget doesn't count.
-        grown = self._zeros(bucket(slots), bucket(max(length, SHORTEST)))
-        if self.lengths:
-            grown[:, :, : len(self.lengths), :, : max(self.lengths)] = self.view()
-        self._data = grown
+    def _resize(self, size: int) -> None:
+        self.moves += 1
+        in_use = int(np.flatnonzero(self._is_taken).max(initial=-1)) + 1
+        # Layer by layer, so that the pool never exists twice.
+        for index, old in enumerate(self.layers):
+            _, heads, _, head_size = old.shape
+            self.layers[index] = old.new_empty(2, heads, size, head_size)
+            self.layers[index][:, :, :in_use] = old[:, :, :in_use]
+        self._is_taken = np.pad(self._is_taken[:in_use], (0, size - in_use))
 
-    def _zeros(self, slots: int, length: int) -> Tensor:
-        layers, _, _, heads, _, head_size = self._data.shape
-        return self._data.new_zeros(layers, 2, slots, heads, length, head_size)
+
+def store(layer: Tensor, places: Tensor, keys: Tensor, values: Tensor) -> None:
+    """Write one row of `keys` and of `values` to each place, in one of the cache's layers."""
+    _, heads, _, head_size = layer.shape
+    for half, rows in zip(layer, (keys, values), strict=True):
+        half.index_copy_(1, places, rows.view(-1, heads, head_size).transpose(0, 1).to(half.dtype))

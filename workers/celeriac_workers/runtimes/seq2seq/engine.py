@@ -14,7 +14,6 @@ from celeriac_workers.runtimes.base import (
     is_out_of_memory,
 )
 from celeriac_workers.runtimes.seq2seq.batch import Batch, Job
-from celeriac_workers.runtimes.seq2seq.network import Network
 from celeriac_workers.runtimes.seq2seq.search import can_search
 from celeriac_workers.runtimes.text.generator import Generator
 
@@ -30,15 +29,16 @@ class Seq2SeqEngine(Engine):
     """A job is waiting for memory, running in the batch, or set aside for `generate`."""
 
     def __init__(
-        self, network: Network, generator: Generator, max_jobs: int, budget_bytes: int
+        self, batch: Batch, generator: Generator, max_jobs: int, budget_bytes: int
     ) -> None:
         self.examples = generator.examples
         self._generator = generator
-        self._batch = Batch(network, generator.decodings.end_tokens)
+        self._batch = batch
         self._max_jobs = max_jobs
         self._max_jobs_per_call = max_jobs
         self._budget_bytes = budget_bytes
         self._steps_since_call = 0
+        self._failed_alone: Job | None = None
         # Each oldest first.
         self._waiting: list[Job] = []
         self._running: list[Job] = []
@@ -92,9 +92,10 @@ class Seq2SeqEngine(Engine):
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            alone = len(self._running) == 1
+            # The cache may still have been sized for a crowd, so a lone job gets a second try.
+            hopeless = self._running == [self._failed_alone]
             self._start_over()
-            return [_too_large(self._waiting.pop(0))] if alone else []
+            return [_too_large(self._waiting.pop(0))] if hopeless else []
         for job, _ in ended:
             self._running.remove(job)
         output = self._generator.decodings.output
@@ -107,7 +108,7 @@ class Seq2SeqEngine(Engine):
             starting.append(self._waiting.pop(0))
             self._running.append(starting[-1])
         if starting:
-            self._batch.add(starting)
+            self._batch.add(starting, self._budget_bytes)
 
     def _fits(self, job: Job) -> bool:
         if not self._running:
@@ -115,11 +116,13 @@ class Seq2SeqEngine(Engine):
         return self._batch.footprint([*self._running, job]) <= self._budget_bytes
 
     def _start_over(self) -> None:
-        """Memory ran out part-way through a change to the caches, so none of them is kept."""
-        if len(self._running) > 1:
+        """Memory ran out part-way through a change to the cache, so none of it is kept."""
+        if len(self._running) == 1:
+            self._failed_alone = self._running[0]
+        elif self._running:
             self._budget_bytes = int(BACK_OFF * self._batch.footprint(self._running))
             logger.warning(
-                "Out of memory with %d jobs. Caches are now held to %d MiB.",
+                "Out of memory with %d jobs. The cache is now held to %d MiB.",
                 len(self._running),
                 self._budget_bytes >> 20,
             )

@@ -37,8 +37,7 @@ class T5(Network):
         )
 
     def _position_bias(self, distances: Tensor) -> Tensor:
-        by_head = self._bias_by_distance[:, distances.clamp(min=0)]
-        return by_head.transpose(0, 1).contiguous()[:, :, None]
+        return self._bias_by_distance[:, distances.clamp(min=0)]
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         embedded: Tensor = self._decoder.embed_tokens(tokens)

@@ -3,22 +3,21 @@
 It calls no attention `forward` and no cache class of transformers, which change between releases.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import embedding
 
-from celeriac_workers.runtimes.seq2seq.attention import Reach, attend
-from celeriac_workers.runtimes.seq2seq.cache import Cache
+from celeriac_workers.runtimes.seq2seq.attention import Gathered, Sparse, View
+from celeriac_workers.runtimes.seq2seq.cache import Cache, store
 
 Transform = Callable[[Tensor], Tensor]
+Attend = Gathered | Sparse
 
 # Not cuDNN's kernel, which builds a plan for each new shape: here, at every step.
 KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -41,27 +40,20 @@ class Layer:
     feed_forward: Transform
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
-    """Which rows belong to which job. A job's rows share one slot of the cross-attention cache."""
+class Step(NamedTuple):
+    """The input of one decode step. Adjacent rows that share an input form groups of one size."""
 
-    job_rows: Tensor
-    """Jobs by width: each job's rows, repeated up to the width of the widest job."""
-    row_places: Tensor
-    """Where each row is in the flattened `job_rows`."""
-    input_mask: Tensor
-    """Added to cross-attention's scores, to hide what lies past each job's input."""
-    input_reach: Reach
-
-
-@dataclass(frozen=True, slots=True)
-class Past:
-    """Where each row stands in the self-attention cache, in one step."""
-
-    rows: Tensor
+    tokens: Tensor
     positions: Tensor
-    bias: Tensor
-    reach: Reach
+    own_places: Tensor
+    """By row and position: where its tokens so far are in the cache, this one included."""
+    input_places: Tensor
+    """By group and position."""
+    input_lengths: Tensor
+
+    @property
+    def group_size(self) -> int:
+        return len(self.tokens) // len(self.input_lengths)
 
 
 class Network(ABC):
@@ -83,36 +75,38 @@ class Network(ABC):
         self.start_token: int = settings.bos_token_id if start is None else start
 
     def new_cache(self) -> Cache:
-        return Cache(len(self.layers), self.heads, self.head_size, self.dtype, self.device)
+        # A CPU's sparse kernels take nothing narrower.
+        dtype = torch.float32 if self.device.type == "cpu" else self.dtype
+        return Cache(len(self.layers), self.heads, self.head_size, dtype, self.device)
 
-    def encode(self, inputs: dict[str, Tensor], cross: Tensor) -> None:
-        """Encode a padded batch, and write its keys and values to a view of its cache slots."""
+    def encode(self, inputs: dict[str, Tensor], cache: Cache, places: Tensor) -> None:
+        """Encode a padded batch. `places` has one for each real token, row after row."""
         with sdpa_kernel(KERNELS):
-            encoded = self._model.get_encoder()(**inputs)[0]
-        padding = inputs["attention_mask"][:, None, :, None] == 0
-        for layer, (keys, values) in zip(self.layers, cross, strict=True):
-            keys.copy_(self._split_heads(layer.cross.key(encoded)))
-            values.copy_(self._split_heads(layer.cross.value(encoded)))
-        cross.masked_fill_(padding, 0)
+            encoded = self._model.get_encoder()(**inputs)[0][inputs["attention_mask"] == 1]
+        for layer, cached in zip(self.layers, cache.layers, strict=True):
+            store(cached, places, layer.cross.key(encoded), layer.cross.value(encoded))
 
-    def decode(
-        self, tokens: Tensor, positions: Tensor, own: Cache, cross: Cache, layout: Layout
-    ) -> Tensor:
-        """Each row's logits for its next token. `own` must have room for `positions`.
+    def decode(self, step: Step, cache: Cache) -> Tensor:
+        """Each row's logits for its next token. Running a step twice does no harm."""
+        kind = Sparse if self.device.type == "cpu" else Gathered
+        return self.decode_with(kind, Step(*(tensor.to(self.device) for tensor in step)), cache)
 
-        It reads no tensor back from the device, so a CUDA graph can capture it.
-        """
-        rows = torch.arange(len(tokens), device=self.device)
-        distances = positions[:, None] - torch.arange(max(own.lengths), device=self.device)
-        bias = self._position_bias(distances).masked_fill(distances[:, None, None] < 0, -math.inf)
-        past = Past(rows, positions, bias, own.reach())
-        hidden = self._embed(tokens, positions)
+    def decode_with(self, kind: type[Attend], step: Step, cache: Cache) -> Tensor:
+        """`step` must be on the device."""
+        columns = torch.arange(step.own_places.shape[1], device=self.device)
+        bias = self._position_bias(step.positions[:, None] - columns)
+        scale = self.attention_scale
+        own = kind(View(step.own_places, step.positions + 1, 1, scale, bias), cache.layers[0])
+        cross = kind(
+            View(step.input_places, step.input_lengths, step.group_size, scale), cache.layers[0]
+        )
+        new_places = step.own_places.gather(1, step.positions[:, None])[:, 0]
+
+        hidden = self._embed(step.tokens, step.positions)
         with sdpa_kernel(KERNELS):
-            for layer, own_cache, cross_cache in zip(
-                self.layers, own.view(), cross.view(), strict=True
-            ):
-                look_back = partial(self._look_back, layer.own, own_cache, past)
-                look_across = partial(self._look_across, layer.cross, cross_cache, layout)
+            for layer, cached in zip(self.layers, cache.layers, strict=True):
+                look_back = partial(_look_back, layer.own, own, cached, new_places)
+                look_across = partial(_look, layer.cross, cross, cached)
                 hidden = self._block(hidden, layer.own.norm, look_back)
                 hidden = self._block(hidden, layer.cross.norm, look_across)
                 hidden = self._block(hidden, layer.feed_forward_norm, layer.feed_forward)
@@ -123,31 +117,23 @@ class Network(ABC):
             return hidden + transform(norm(hidden))
         return norm(hidden + transform(hidden))
 
-    def _look_back(self, attention: Attention, cache: Tensor, past: Past, hidden: Tensor) -> Tensor:
-        by_head = (-1, self.heads, self.head_size)
-        cache[0, past.rows, :, past.positions] = attention.key(hidden).view(by_head)
-        cache[1, past.rows, :, past.positions] = attention.value(hidden).view(by_head)
-        queries = attention.query(hidden).view(by_head).unsqueeze(2)
-        mixed = attend(queries, cache, past.bias, past.reach, self.attention_scale)
-        return attention.output(mixed.flatten(1))
-
-    def _look_across(
-        self, attention: Attention, cache: Tensor, layout: Layout, hidden: Tensor
-    ) -> Tensor:
-        queries = self._split_heads(embedding(layout.job_rows, attention.query(hidden)))
-        mixed = attend(queries, cache, layout.input_mask, layout.input_reach, self.attention_scale)
-        by_place = mixed.transpose(1, 2).reshape(-1, self.heads * self.head_size)
-        return attention.output(embedding(layout.row_places, by_place))
-
-    def _split_heads(self, hidden: Tensor) -> Tensor:
-        return hidden.view(len(hidden), -1, self.heads, self.head_size).transpose(1, 2)
-
-    def _position_bias(self, distances: Tensor) -> Tensor:
-        """Added to self-attention's scores, given how far back each row's keys lie."""
-        return torch.zeros_like(distances, dtype=self.dtype)[:, None, None]
+    def _position_bias(self, distances: Tensor) -> Tensor | None:
+        """Added to self-attention's scores, by head, given how far back each row's keys lie."""
+        return None
 
     @abstractmethod
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor: ...
 
     @abstractmethod
     def _logits(self, hidden: Tensor) -> Tensor: ...
+
+
+def _look(attention: Attention, attend: Attend, cached: Tensor, hidden: Tensor) -> Tensor:
+    return attention.output(attend(attention.query(hidden), cached))
+
+
+def _look_back(
+    attention: Attention, attend: Attend, cached: Tensor, new_places: Tensor, hidden: Tensor
+) -> Tensor:
+    store(cached, new_places, attention.key(hidden), attention.value(hidden))
+    return _look(attention, attend, cached, hidden)

@@ -18,7 +18,7 @@ class Row:
     tokens: list[int]
     """The start token, then the new ones."""
     slot: int = -1
-    """Its place in the self-attention cache and in a step's logits."""
+    """Its index in a step's input and logits."""
     score: float = 0.0
     """A beam's log-probability so far."""
 

@@ -21,7 +21,7 @@ class Candidate(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """The slot `target` now continues the sequence in `source`, and needs its cache."""
+    """The row in the slot `target` now continues the sequence in `source`."""
 
     source: int
     target: int
@@ -112,7 +112,7 @@ class Beams(Search):
         return hoped <= self._finished[-1][0]
 
     def _seat(self, survivors: Sequence[Candidate]) -> list[Fork]:
-        """A parent's first child keeps its row, so only further children cost a cache copy."""
+        """A parent's first child keeps its row, so only further children are forks."""
         parents = {survivor.parent for survivor in survivors}
         spare = [row for row in self.rows if row not in parents]
         sequences = [[*parent.tokens, token] for _, parent, token in survivors]

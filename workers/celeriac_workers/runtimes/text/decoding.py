@@ -24,6 +24,7 @@ DEFAULT_NEW_TOKENS = 256
 GREEDY_TEMPERATURE = 1e-4
 
 LENGTHS = {"max_new_tokens", "max_length", "min_new_tokens", "min_length"}
+FLOATS = {"temperature", "repetition_penalty", "encoder_repetition_penalty"}
 # Settings of a checkpoint that have no say in which token is picked.
 BOOKKEEPING = {
     "_from_model_config",
@@ -98,15 +99,11 @@ class Decodings:
     def resolve(self, params: Params, prompt_length: int = 1) -> Decoding:
         """`prompt_length` is what the decoder starts with: after an encoder, one start token."""
         params = checked_params(params, self._checks)
-        settings = self._defaults | params | self._lengths(params, prompt_length)
+        settings: Params = self._defaults | params | self._lengths(params, prompt_length)
         if settings.get("temperature", 1) < GREEDY_TEMPERATURE:
             settings |= {"do_sample": False, "temperature": 1.0}
         # transformers insists on floats, and JSON doesn't tell 2 from 2.0.
-        for name in settings.keys() & {
-            "temperature",
-            "repetition_penalty",
-            "encoder_repetition_penalty",
-        }:
+        for name in settings.keys() & FLOATS:
             settings[name] = float(settings[name])
         decoding = Decoding(
             **{name: settings[name] for name in settings.keys() & FIELDS},

@@ -15,7 +15,7 @@ CGROUP_LIMITS = (
 def cache_capacity(device: torch.device) -> int:
     """In bytes. Call it with the weights loaded."""
     if device.type == "cuda":
-        # A growing cache exists twice for a moment, and activations need room too.
+        # The slot loop and `generate` may each fill this much, and activations need room too.
         return int(0.4 * torch.cuda.mem_get_info(device)[0])
     # Linux kills a process rather than refuse it memory, and other replicas share the machine.
     return _host_memory() // 4

@@ -7,7 +7,7 @@ from typing import Any
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import Warned
 from celeriac_workers.runtimes.text.checkpoint import Checkpoint
-from celeriac_workers.runtimes.text.checks import BOOLEAN, STRING, checked_options, integer
+from celeriac_workers.runtimes.text.checks import BOOLEAN, STRING, Check, checked_options, integer
 
 EXAMPLES = (
     "The harbour reopened on Monday after a week of storms.",
@@ -40,7 +40,7 @@ class Prompt:
 
 
 class Reader:
-    """Applies a model's options: `prefix`, `max_input_tokens` and `truncate`."""
+    """Applies `prefix`, `max_input_tokens` and `truncate`, and checks the model's other options."""
 
     def __init__(
         self,
@@ -48,16 +48,19 @@ class Reader:
         options: Mapping[str, Any],
         trained_length: int | None = None,
         lower_case: bool = False,
+        other_options: Mapping[str, Check] | None = None,
     ) -> None:
         self._tokenizer = checkpoint.tokenizer
         self._lower_case = lower_case
         self._vocabulary_size = checkpoint.vocabulary_size
         shortest = self._tokenizer.num_special_tokens_to_add() + 1
         longest = checkpoint.positions or MAX_INPUT_TOKENS
-        options = checked_options(
-            options,
-            {"prefix": STRING, "truncate": BOOLEAN, "max_input_tokens": integer(shortest, longest)},
-        )
+        own = {
+            "prefix": STRING,
+            "truncate": BOOLEAN,
+            "max_input_tokens": integer(shortest, longest),
+        }
+        options = checked_options(options, {**own, **(other_options or {})})
         self._prefix: str = options.get("prefix", "")
         self._truncate: bool = options.get("truncate", True)
         self._max_tokens: int = options.get("max_input_tokens") or _default_limit(

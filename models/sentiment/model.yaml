@@ -1,0 +1,4 @@
+# Labels English text POSITIVE or NEGATIVE. Its 270 MB of weights are downloaded at its first job.
+runtime: text-classification
+source: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+preload: false
