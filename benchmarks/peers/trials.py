@@ -1,0 +1,114 @@
+"""The kinds of load. Each `run` gives a `rate` of good answers, their `p50_ms`, and the counts of
+requests `sent` and `failed`."""
+
+import json
+import math
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import load
+
+_WRK_SCRIPT = Path(__file__).parent / "wrk.lua"
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """Clients share out the workload's requests, timed from the first to the last answer."""
+
+    clients: int
+    unit = "req/s"
+
+    @property
+    def name(self):
+        return f"{self.clients} clients"
+
+    def run(self, server, workload, scale, seed):
+        requests = [server.post(request) for request in workload.requests]
+        replies = _closed_loop(server, requests, self.clients, math.ceil(len(requests) * scale))
+        server.keep_outputs(replies, len(requests))
+        good = [reply for reply in replies if reply.status == 200]
+        return _figures(load.throughput(replies), good, replies)
+
+
+@dataclass(frozen=True)
+class Overload:
+    """Poisson arrivals, from callers who hang up at their deadline."""
+
+    deadline_s: float
+    seconds: float
+    offered: float = 0
+    unit = "on-time answers/s"
+
+    @property
+    def name(self):
+        return f"{self.offered:.1f} req/s offered, {self.deadline_s:g} s deadline"
+
+    def run(self, server, workload, scale, seed):
+        # A peer has no place for a deadline in a request, so its settings hold it.
+        deadline = {"deadline_s": self.deadline_s} if server.contender.server == "celeriac" else {}
+        requests = [server.post(request | deadline) for request in workload.requests]
+        seconds = self.seconds * scale
+        replies = load.open_loop(
+            server.port,
+            lambda number: requests[number % len(requests)],
+            [(self.offered, seconds)],
+            seed,
+            patience_s=self.deadline_s,
+        )
+        server.keep_outputs(replies, len(requests))
+        good = [it for it in replies if it.status == 200 and it.latency_s <= self.deadline_s]
+        return _figures(len(good) / seconds, good, replies)
+
+
+@dataclass(frozen=True)
+class Flood:
+    """wrk, for rates at which a Python client would take much of the machine."""
+
+    connections: int
+    seconds: int = 3
+    unit = "req/s"
+
+    @property
+    def name(self):
+        return f"{self.connections} connection{'s' * (self.connections > 1)}"
+
+    def run(self, server, workload, scale, seed):
+        # wrk reads no bodies, so the answers are checked just before, over as many connections.
+        requests = [server.post(request) for request in workload.requests]
+        replies = _closed_loop(server, requests, self.connections, len(requests))
+        server.keep_outputs(replies, len(requests))
+        seconds = math.ceil(self.seconds * scale)
+        options = ["-t1", f"-c{self.connections}", f"-d{seconds}s", "-s", _WRK_SCRIPT]
+        url = f"http://127.0.0.1:{server.port}{server.dialect.path}"
+        body = json.dumps(server.dialect.body(workload.request(seed)))
+        printed = subprocess.check_output(["wrk", *options, url, "--", body], text=True)
+        return json.loads(printed.splitlines()[-1])
+
+
+def warm_up(server, workload, clients):
+    """One request from each client. Generators are spared most of their decoding."""
+    requests = workload.requests[:clients]
+    if workload.runtime == "seq2seq":
+        brief = {"params": {"min_new_tokens": 8, "max_new_tokens": 8}}
+        requests = [request | brief for request in requests]
+    replies = _closed_loop(server, list(map(server.post, requests)), clients, len(requests))
+    if not any(reply.status == 200 for reply in replies):
+        first = replies[0]
+        raise SystemExit(f"{server.contender.label} answers {first.status}: {first.body[:500]}")
+
+
+def _closed_loop(server, requests, clients, count):
+    return load.closed_loop(
+        server.port, lambda number: requests[number % len(requests)], clients, count=count
+    )
+
+
+def _figures(rate, good, replies):
+    p50_ms = 1000 * load.percentile([reply.latency_s for reply in good], 0.5) if good else None
+    return {
+        "rate": rate,
+        "p50_ms": p50_ms,
+        "sent": len(replies),
+        "failed": len(replies) - len(good),
+    }
