@@ -126,6 +126,6 @@ _DEADLINE_CAUSES = {
 }
 _ROOM_CAUSES = {
     "max_jobs": "{spec.name} has queued its limit of {spec.max_jobs} jobs (queue.max_jobs).",
-    "max_bytes": "{spec.name} has queued its limit of {spec.max_bytes} bytes (queue.max_bytes).",
+    "max_bytes": "This job would take {spec.name} past {spec.max_bytes} bytes (queue.max_bytes).",
     "redis_memory": "Redis's memory is too full to take this job and still write results.",
 }

@@ -8,6 +8,9 @@ from celeriac.jobs import step_limit
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.runtimes.base import Answer, Engine, Failure, Request, Result
 
+# A longer exchange waited out an outage of Redis, which says nothing of the next one.
+_MAX_OVERHEAD_S = 0.1
+
 
 class Metered(Engine):
     """A generator is timed by the step. A batcher is timed from a claim to its last call."""
@@ -35,7 +38,7 @@ class Metered(Engine):
 
         For a small model that is most of the cost.
         """
-        self._overhead_s += seconds
+        self._overhead_s += min(seconds, _MAX_OVERHEAD_S)
 
     def __len__(self) -> int:
         return len(self._engine)
