@@ -56,8 +56,9 @@ def test_the_default_dtype_answers_every_kind_of_job_and_mostly_agrees(folder):
     assert sum(it == stock.generate(*job) for it, job in zip(outputs, short, strict=False)) >= 8
 
 
-def test_running_out_of_gpu_memory_costs_no_job(folder):
-    engine = seq2seq.load(Setup(folder, DEVICE, "float32", max_batch_size=256))
+@pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}], ids=["eager", "graphs"])
+def test_running_out_of_gpu_memory_costs_no_job(folder, options):
+    engine = seq2seq.load(Setup(folder, DEVICE, "float32", 256, options))
     job = (sentence(100), {"num_beams": 16, "min_new_tokens": 64, "max_new_tokens": 64})
     run(engine, [job])
     torch.cuda.empty_cache()
