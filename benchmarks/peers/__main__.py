@@ -99,7 +99,7 @@ def _publish(results, folder):
 
 
 if __name__ == "__main__":
-    # Frozen peers can't notice that we are gone, so leave by the way that stops them.
+    # Frozen servers can't notice that we are gone, so leave by the way that stops them.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     main()

@@ -1,6 +1,7 @@
 """Run one contest: start every contender once, and give them turns."""
 
 import json
+import math
 import shutil
 from contextlib import ExitStack
 from importlib.metadata import version
@@ -24,7 +25,7 @@ def run(contest, rounds, scale, folder):
             home = folder / f"{number}-{contender.server}"
             servers.append(running.enter_context(started(contender, workload, home)))
             with servers[-1].turn():
-                warm_up(servers[-1], workload, contest.warm_up_clients)
+                warm_up(servers[-1], workload, math.ceil(contest.warm_up_clients * min(1, scale)))
 
         for seed in range(rounds):
             for trial in contest.trials:
@@ -34,16 +35,12 @@ def run(contest, rounds, scale, folder):
                     runs[trial][server.contender.label].append(figures)
                     rate = f"{figures['rate']:,.2f} {trial.unit}, {figures['failed']} failed"
                     print(f"{seed + 1}. {trial.name}: {server.contender.label}: {rate}", flush=True)
-        idle_cores = sum(
-            server.cores_in_use(1) for server in servers if server.contender.server == "celeriac"
-        )
 
     print("Checking the answers against the stock model, run on each input alone", flush=True)
     return {
         "title": contest.title,
         "note": contest.note,
         "machine": report.machine(),
-        "idle_cores": idle_cores,
         "contenders": {server.contender.label: _describe(server, workload) for server in servers},
         "trials": [{"name": it.name, "unit": it.unit, "runs": runs[it]} for it in contest.trials],
     }

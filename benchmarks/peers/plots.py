@@ -26,13 +26,13 @@ def headline(results, file):
         if result := results.get(contest):
             trial = result["trials"][number]
             panels.append((title, result, trial, _best_of_each_server(result, trial)))
-    _draw(panels, file)
+    _draw(panels, file, columns=min(2, len(panels)))
 
 
 def detail(result, file):
     """Every contender, by its full label."""
     labels = {label: label for label in result["contenders"]}
-    _draw([(result["title"], result, trial, labels) for trial in result["trials"]], file)
+    _draw([(result["title"], result, trial, labels) for trial in result["trials"]], file, columns=1)
 
 
 def _best_of_each_server(result, trial):
@@ -41,8 +41,7 @@ def _best_of_each_server(result, trial):
     return {label.partition(",")[0]: label for label in slowest_first}
 
 
-def _draw(panels, file):
-    columns = min(2, len(panels))
+def _draw(panels, file, columns):
     rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
     heights = [0.9 + 0.24 * max(len(panel[3]) for panel in row) for row in rows]
     figure = Figure(figsize=(11 if columns > 1 else 8, sum(heights) + 0.3), layout="constrained")

@@ -15,7 +15,8 @@ from tests.harness import ROOT, Stack, eventually, free_port
 
 _START_S = 600
 _SETTLE_S = 90
-_QUIET_CORES = 0.15
+_SAMPLE_S = 0.2
+_QUIET_CORES = 0.25
 _PEER_VARIABLES = {
     "PYTHONPATH": str(ROOT),
     "PYTHONWARNINGS": "ignore",
@@ -56,37 +57,35 @@ _DIALECTS = {
 class Server:
     """A contender that is running."""
 
-    def __init__(self, contender, process, port, dialect):
-        self.contender, self.process, self.port, self.dialect = contender, process, port, dialect
+    def __init__(self, contender, workload, process, port, dialect):
+        self.contender, self.workload = contender, workload
+        self.process, self.port, self.dialect = process, port, dialect
         self.outputs = {}
         """Each distinct output that it has given, as JSON, by request number."""
 
     def post(self, request):
         return load.post(self.dialect.path, self.dialect.body(request))
 
-    def keep_outputs(self, replies, distinct_requests):
+    def keep_outputs(self, replies):
         for reply in replies:
             if reply.status == 200:
                 output = json.dumps(self.dialect.output(reply.json()))
-                self.outputs.setdefault(reply.number % distinct_requests, set()).add(output)
-
-    def cores_in_use(self, over_s):
-        processes = self._processes()
-        before_s = _cpu_s(processes)
-        time.sleep(over_s)
-        return (_cpu_s(processes) - before_s) / over_s
+                self.outputs.setdefault(reply.number % len(self.workload.requests), set()).add(
+                    output
+                )
 
     @contextmanager
     def turn(self):
-        """Some peers poll while idle, so all are frozen outside their turns. Celeriac never is:
-        its leases would run out. A turn lasts until the work that it left behind is done."""
-        self._signal_if_peer(signal.SIGCONT)
+        """Idle servers poll, so each is frozen outside its turns. It first catches up on its
+        timers, and afterwards finishes the work that the run left behind."""
+        self._signal(signal.SIGCONT)
+        if self.contender.server == "celeriac":
+            # Its leases ran out meanwhile, and it is ready once they are renewed.
+            eventually(lambda: self.process.api.model(self.workload.name)["ready"])
+        self._await_quiet()
         yield
-        give_up_at = time.monotonic() + _SETTLE_S
-        while self.cores_in_use(0.2) > _QUIET_CORES:
-            if time.monotonic() > give_up_at:
-                raise SystemExit(f"{self.contender.label} is still busy {_SETTLE_S} s after a run.")
-        self._signal_if_peer(signal.SIGSTOP)
+        self._await_quiet()
+        self._signal(signal.SIGSTOP)
 
     def check_loopback(self):
         for process in self._processes():
@@ -103,8 +102,17 @@ class Server:
             raise SystemExit(f"{self.contender.label} has stopped:\n{self.process.log()[-4000:]}")
         return [psutil.Process(self.process.pid), *self.process.descendants()]
 
-    def _signal_if_peer(self, number):
-        for process in self._processes() if self.contender.server != "celeriac" else ():
+    def _await_quiet(self):
+        for _ in range(int(_SETTLE_S / _SAMPLE_S)):
+            processes = self._processes()
+            before_s = _cpu_s(processes)
+            time.sleep(_SAMPLE_S)
+            if _cpu_s(processes) - before_s <= _QUIET_CORES * _SAMPLE_S:
+                return
+        raise SystemExit(f"{self.contender.label} is still busy after {_SETTLE_S} s without load.")
+
+    def _signal(self, number):
+        for process in self._processes():
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
 
@@ -124,7 +132,7 @@ def _start_celeriac(contender, workload, stack):
     process = stack.serve("--durability", durability, flower=True)
     process.api.await_ready(workload.name, timeout_s=_START_S)
     dialect = Dialect(workload.predict_path, output=lambda job: job["output"])
-    return Server(contender, process, process.api.port, dialect)
+    return Server(contender, workload, process, process.api.port, dialect)
 
 
 def _start_peer(contender, workload, stack):
@@ -138,7 +146,7 @@ def _start_peer(contender, workload, stack):
         BENTOML_HOME=str(stack.folder / "bentoml"),
         OMP_NUM_THREADS=str(max(1, psutil.cpu_count() // settings.workers)),
     )
-    server = Server(contender, process, settings.port, _DIALECTS[contender.server])
+    server = Server(contender, workload, process, settings.port, _DIALECTS[contender.server])
 
     def is_ready():
         server.check_loopback()

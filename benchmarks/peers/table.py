@@ -36,8 +36,7 @@ def _score_row(score):
 
 def _contest(result):
     rounds = len(next(iter(result["trials"][0]["runs"].values())))
-    idle = f"Between its turns Celeriac used {result['idle_cores']:.0%} of one core."
-    about = f"{result['note']} Runs: {rounds} each, on {result['machine']}. {idle}".strip()
+    about = f"{result['note']} Runs: {rounds} each, on {result['machine']}.".strip()
     tables = [_trial(result, trial) for trial in result["trials"]]
     return "\n\n".join([f"### {result['title']}", about, *tables])
 

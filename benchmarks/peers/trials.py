@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import load
 
 _WRK_SCRIPT = Path(__file__).parent / "wrk.lua"
+_SHED = {408, 429, 503, 504}
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Crowd:
     def run(self, server, workload, scale, seed):
         requests = [server.post(request) for request in workload.requests]
         replies = _closed_loop(server, requests, self.clients, math.ceil(len(requests) * scale))
-        server.keep_outputs(replies, len(requests))
+        server.keep_outputs(replies)
         good = [reply for reply in replies if reply.status == 200]
         return _figures(load.throughput(replies), good, replies)
 
@@ -56,7 +57,7 @@ class Overload:
             seed,
             patience_s=self.deadline_s,
         )
-        server.keep_outputs(replies, len(requests))
+        server.keep_outputs(replies)
         good = [it for it in replies if it.status == 200 and it.latency_s <= self.deadline_s]
         return _figures(len(good) / seconds, good, replies)
 
@@ -77,7 +78,7 @@ class Flood:
         # wrk reads no bodies, so the answers are checked just before, over as many connections.
         requests = [server.post(request) for request in workload.requests]
         replies = _closed_loop(server, requests, self.connections, len(requests))
-        server.keep_outputs(replies, len(requests))
+        server.keep_outputs(replies)
         seconds = math.ceil(self.seconds * scale)
         options = ["-t1", f"-c{self.connections}", f"-d{seconds}s", "-s", _WRK_SCRIPT]
         url = f"http://127.0.0.1:{server.port}{server.dialect.path}"
@@ -87,15 +88,15 @@ class Flood:
 
 
 def warm_up(server, workload, clients):
-    """One request from each client. Generators are spared most of their decoding."""
+    """One request from each client."""
     requests = workload.requests[:clients]
     if workload.runtime == "seq2seq":
+        # Whole summaries would take as long as a run.
         brief = {"params": {"min_new_tokens": 8, "max_new_tokens": 8}}
-        requests = [request | brief for request in requests]
-    replies = _closed_loop(server, list(map(server.post, requests)), clients, len(requests))
-    if not any(reply.status == 200 for reply in replies):
-        first = replies[0]
-        raise SystemExit(f"{server.contender.label} answers {first.status}: {first.body[:500]}")
+        requests = [brief | request for request in requests]
+    for reply in _closed_loop(server, list(map(server.post, requests)), clients, len(requests)):
+        if reply.status != 200 and reply.status not in _SHED:
+            raise SystemExit(f"{server.contender.label} answers {reply.status}: {reply.body[:500]}")
 
 
 def _closed_loop(server, requests, clients, count):

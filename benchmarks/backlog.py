@@ -1,0 +1,133 @@
+"""A long queue must cost each operation what a short one does, and memory in proportion."""
+
+import argparse
+import statistics
+import tempfile
+from collections import Counter
+
+import msgspec
+
+from benchmarks.report import Report
+from celeriac.desk.tickets import Submission, make_ticket
+from celeriac.fleet import ModelSpec, ReplicaInfo
+from celeriac.jobs import new_job_id
+from celeriac.store import intake, leases, registry
+from celeriac.store.connection import Store
+from tests.harness import Stack
+
+SPEC = ModelSpec("m", "python", max_jobs=10**9, max_bytes=2**40, history=True, result_ttl_s=600)
+SUBMISSION = Submission(SPEC.name, msgspec.Raw(b'"A sentence of about the usual length."'))
+REPLICA = ReplicaInfo("replica", "worker", pid=0, device="cpu", models={})
+CHUNK, BATCH, REPEATS = 500, 8, 20
+# Commands whose cost grows with the keyspace, or with the list or set that they are given.
+SCANS = {
+    *("keys", "scan", "hscan", "sscan", "zscan", "sort", "smembers"),
+    *("lindex", "linsert", "lpos", "lrange", "lrem", "lset"),
+}
+# A scan could also hide in a harmless name, as in ZRANGE 0 -1. It would take ten times as long.
+MAX_TIME_RATIO = 3
+MEMORY_TOLERANCE = 0.15
+
+
+class Queue:
+    """One model's queue, driven by the calls that gateways and replicas make."""
+
+    def __init__(self, url):
+        self.store, self.ids, self.held = Store(url), [], []
+        self.store.run(registry.register([SPEC]))
+        self._empty_bytes = self._used_bytes()
+
+    def fill(self, jobs):
+        """Gives the bytes that each job takes."""
+        while (missing := jobs - self.depth()) > 0:
+            self.submit(min(CHUNK, missing))
+        return (self._used_bytes() - self._empty_bytes) / jobs
+
+    def depth(self):
+        return sum(self.store.run(intake.backlogs([SPEC.name]))[0].queued)
+
+    def submit(self, count=1):
+        tickets = [make_ticket(new_job_id(), SUBMISSION, SPEC)[0] for _ in range(count)]
+        results = {verdict.result for verdict in self.store.run(intake.admit(tickets)).verdicts}
+        assert results == {"accepted"}, results
+        self.ids += [ticket.job.id for ticket in tickets]
+
+    # The middle of the queue is the furthest from both of its ends.
+    def poll(self):
+        (job,) = self.store.run(intake.read([intake.Query(self.ids[len(self.ids) // 2])]))
+        assert job.place.position > len(self.ids) / 4, job
+
+    def cancel(self):
+        query = intake.Query(self.ids.pop(len(self.ids) // 2), cancel=True)
+        (job,) = self.store.run(intake.read([query]))
+        assert job.record.status == "canceled", job
+
+    def claim(self, room=BATCH):
+        """A replica's round trip, which also settles its last batch."""
+        outcomes = [leases.Outcome(job_id, "succeeded", "null") for job_id in self.held]
+        claim = self.store.run(leases.exchange(REPLICA.id, outcomes, SPEC.name, room, 0))
+        self.held = [record.id for record, _ in claim.jobs]
+        assert len(self.held) == room, claim
+
+    def cost(self, operation):
+        """The commands of `REPEATS` calls, and the median time of one inside Redis."""
+        self.store.run(leases.renew([REPLICA], announce=False))
+        operation(self)  # The first call may have to send its script.
+        commands, times_us = Counter(), []
+        for _ in range(REPEATS):
+            self.store.redis.config_resetstat()
+            operation(self)
+            stats = self.store.redis.info("commandstats")
+            del stats["cmdstat_config|resetstat"]
+            commands += {name.removeprefix("cmdstat_"): it["calls"] for name, it in stats.items()}
+            times_us.append(stats["cmdstat_evalsha"]["usec"])
+        return commands, statistics.median(times_us)
+
+    def _used_bytes(self):
+        return self.store.redis.info("memory")["used_memory"]
+
+
+def measure(queue, jobs):
+    job_bytes = queue.fill(jobs)
+    operations = (Queue.submit, Queue.poll, Queue.cancel, Queue.claim)
+    costs = {operation.__name__: queue.cost(operation) for operation in operations}
+    # A running batch adds a command to submit and poll, so the next depth must start with none.
+    queue.claim(room=0)
+    return job_bytes, costs
+
+
+def compare(report, name, short, long):
+    (short_commands, short_us), (commands, long_us) = short, long
+    differing = sorted((commands - short_commands) + (short_commands - commands))
+    each = ", ".join(f"{it.upper()} {n / REPEATS:g}" for it, n in sorted(commands.items()))
+    report.target(f"{name}: the same commands", differing or each, not differing)
+    scans = sorted(SCANS & commands.keys())
+    times = f"{short_us:.0f} and {long_us:.0f} microseconds in Redis"
+    report.target(
+        f"{name}: no scan", scans or times, not scans and long_us < MAX_TIME_RATIO * short_us
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=1_000_000, help="compared with a tenth of it")
+    jobs = parser.parse_args().jobs
+    if jobs < 10_000:
+        parser.error("--jobs must be at least 10000")
+    with Report() as report, tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
+        # Rewriting an append-only file would only slow the filling and blur the memory.
+        stack.start_redis("--appendonly", "no")
+        queue = Queue(stack.redis_url)
+        (short_bytes, short), (long_bytes, long) = measure(queue, jobs // 10), measure(queue, jobs)
+        report.figure("queued jobs", f"{jobs // 10:,} and {jobs:,}")
+        for name in short:
+            compare(report, name, short[name], long[name])
+        report.target(
+            "memory in proportion",
+            f"{short_bytes:,.0f} and {long_bytes:,.0f} bytes a job",
+            abs(long_bytes / short_bytes - 1) <= MEMORY_TOLERANCE,
+        )
+
+
+if __name__ == "__main__":
+    main()
