@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import BadParameter, Option, echo
 
-from celeriac.errors import UnknownModel
+from celeriac.errors import CeleriacError, UnknownModel
 
 if TYPE_CHECKING:
     from celeriac.client.calls import Calls
@@ -35,8 +35,16 @@ def talk(
 
     from celeriac.client.calls import Calls
 
+    told: set[str] = set()
+
+    def explain_pause(error: CeleriacError) -> None:
+        if error.code not in told:
+            told.add(error.code)
+            tell(f"{error} Still trying.")
+
     async def connected() -> T:
         calls = Calls(url, api_key, retry_s)
+        calls.connection.on_retry = explain_pause
         try:
             return await work(calls)
         finally:

@@ -9,7 +9,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import aiohttp
@@ -37,6 +37,7 @@ class Connection:
             if not re.fullmatch(r"[!-~]+", api_key):
                 raise ConfigError("The API key has a space or a character that no key has.")
             self._headers["Authorization"] = f"Bearer {api_key}"
+        self.on_retry: Callable[[CeleriacError], None] = lambda _: None
         # A session works only on the loop that made it, and a forked child has a loop of its own.
         self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
 
@@ -69,6 +70,7 @@ class Connection:
                 pause_s = patience.pause_s(error, now - failing_since, now, random.random())
                 if pause_s is None:
                     raise
+                self.on_retry(error)
                 if patience.outwaits(error):
                     failing_since = None  # An outage that follows gets its full time.
             await asyncio.sleep(pause_s)

@@ -58,6 +58,8 @@ def read_answer(kind: type[T], url: str, status: int, headers: Mapping[str, str]
         raise _foreign(url, status, _retry_after_s(headers)) from None
     if isinstance(problem.job, kind):
         return problem.job
+    if problem.code == "not_found":
+        raise UnexpectedAnswer(f"The gateway has no such route under {url}. Check the URL's path.")
     raise _ours(problem, status, _retry_after_s(headers))
 
 
