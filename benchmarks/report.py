@@ -1,12 +1,17 @@
 """Prints a benchmark's figures against its targets, with what they were measured on."""
 
+import argparse
 import platform
 import statistics
 import sys
+import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import psutil
+
+from celeriac.processes import allow_many_connections
+from tests.harness import Stack
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
 
@@ -47,3 +52,24 @@ class Report:
     def target(self, name, value, is_met):
         self._missed |= not is_met
         print(f"{'met   ' if is_met else 'MISSED'} {name}: {value}", flush=True)
+
+
+def run_cases(description, cases):
+    """A command line that calls the named cases, or all, each with (report, stack, scale)."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
+    parser.add_argument("--scale", type=float, default=1, help="multiplies each load's duration")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - cases.keys():
+        parser.error(f"no case is named {', '.join(unknown)}; choose from {', '.join(cases)}")
+    allow_many_connections()
+    with Report() as report:
+        for name in arguments.cases or cases:
+            with tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
+                cases[name](report, stack, arguments.scale)
+
+
+def pss_mib(process):
+    """The memory of a process and all that it started, with shared pages counted once."""
+    tree = [psutil.Process(process.pid), *process.descendants()]
+    return sum(each.memory_full_info().pss for each in tree) / 2**20

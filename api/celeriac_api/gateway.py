@@ -14,11 +14,12 @@ from fastapi import Request
 from celeriac.desk.desk import Desk, Replayed
 from celeriac.desk.tickets import Submission
 from celeriac.errors import InvalidRequest, StoreUnavailable, UnknownJob
+from celeriac.fleet import ModelSpec
 from celeriac.jobs import Ended, Job, new_job_id
 from celeriac.settings import Settings
 from celeriac.sql.database import Database
 from celeriac.sql.history import History
-from celeriac.store import tallies
+from celeriac.store import registry, tallies
 from celeriac.store.connection import AsyncStore
 from celeriac.store.intake import Live
 from celeriac.webhook_targets import check_url
@@ -33,8 +34,9 @@ _REPORT_LOAD_EVERY_S = 2.0
 
 
 class Gateway:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, specs: list[ModelSpec]) -> None:
         self.settings = settings
+        self._specs = specs
         self.desk = Desk(AsyncStore(settings.redis))
         database = Database(settings.database)
         database.create_if_missing()
@@ -44,7 +46,7 @@ class Gateway:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         await self.keyring.refresh()
-        async with self.desk.open(self.keyring.follow(), self._report_load()):
+        async with self.desk.open(self.keyring.follow(), self._check_in()):
             yield
 
     async def submit(self, request: Request, submission: Submission, wait_s: float) -> Job:
@@ -89,16 +91,17 @@ class Gateway:
             raise UnknownJob(job_id)
         return self.desk.describe(found)
 
-    async def _report_load(self) -> None:
+    async def _check_in(self) -> None:
+        """Say how busy this gateway is, and tell a Redis that has lost its data of the models."""
         name = f"{socket.gethostname()}:{os.getpid()}"
         while True:
             cpu_s, wall_s = time.thread_time(), time.monotonic()
             await asyncio.sleep(_REPORT_LOAD_EVERY_S)
             cpu = (time.thread_time() - cpu_s) / (time.monotonic() - wall_s)
             with suppress(StoreUnavailable):
-                await self.desk.store.run(
-                    tallies.report_gateway(name, cpu, 3 * _REPORT_LOAD_EVERY_S)
-                )
+                report = tallies.report_gateway(name, cpu, 3 * _REPORT_LOAD_EVERY_S)
+                if not await self.desk.store.run(report):
+                    await self.desk.store.run(registry.register(self._specs))
 
     def _check_webhook(self, url: str) -> None:
         if not self.settings.webhook_secret:

@@ -42,18 +42,16 @@ class _Server(uvicorn.Server):
 
 
 def run_gateway(settings: Settings, listener: socket.socket) -> None:
-    gateway = Gateway(settings)
-    store = Store(settings.redis)
-    await_redis(store)
+    specs = []
     if settings.source:
         repository = read_repository(settings.source)
         for problem in repository.broken.values():
             log.error("%s", problem)
-        store.run(
-            registry.register(
-                entry.spec(settings.result_ttl_s) for entry in repository.models.values()
-            )
-        )
+        specs = [entry.spec(settings.result_ttl_s) for entry in repository.models.values()]
+    gateway = Gateway(settings, specs)
+    store = Store(settings.redis)
+    await_redis(store)
+    store.run(registry.register(specs))
     store.redis.close()
     allow_many_connections()
     _Server(gateway).run([listener])

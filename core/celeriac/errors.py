@@ -1,10 +1,16 @@
 """Errors with a stable code. Only the gateway turns them into HTTP."""
 
+from typing import Any
+
 
 class CeleriacError(Exception):
     """An error whose message is written for the user."""
 
     code = "error"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default calls the class with `args`, which its subclasses' signatures don't take.
+        return Exception.__new__, (type(self), *self.args), vars(self)
 
 
 class ConfigError(CeleriacError):

@@ -34,6 +34,7 @@ class Settings(BaseSettings):
     memory_budget: ByteSize | None = None
     reload: bool = False
     drain_s: float = Field(25, ge=0)
+    heartbeat_file: Path | None = None
 
     result_ttl_s: float = Field(600, gt=0)
     retention_s: float = Field(7 * 86400, gt=0)

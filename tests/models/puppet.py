@@ -13,6 +13,8 @@ from pathlib import Path
 
 from celeriac import InvalidInput, Model
 
+IMPORTED_BY = os.getpid()
+
 
 class Puppet(Model):
     def load(self):
@@ -66,7 +68,12 @@ class Puppet(Model):
             case "spawn":
                 return subprocess.Popen(["sleep", "300"]).pid
             case "environment":
-                return {"device": self.device, "pid": os.getpid(), **os.environ}
+                return {
+                    "device": self.device,
+                    "pid": os.getpid(),
+                    "imported_by": IMPORTED_BY,
+                    **os.environ,
+                }
         return {"echo": item, "params": params, "edition": self.options.get("edition")}
 
     def note(self, event, **details):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from celeriac.store.scripts import Call, call, ignore
+from celeriac.store.scripts import Call, call
 
 BUCKETS_PER_DOUBLING = 4
 
@@ -73,5 +73,6 @@ def read() -> Call[Readings]:
     return call("read_tallies", msgspec.msgpack.Decoder(Readings).decode)
 
 
-def report_gateway(name: str, cpu: float, ttl_s: float) -> Call[None]:
-    return call("report_gateway", ignore, name=name, cpu=round(cpu, 3), ttl_s=ttl_s)
+def report_gateway(name: str, cpu: float, ttl_s: float) -> Call[bool]:
+    """Gives False if Redis had no report from it: one of the two is new, or was long away."""
+    return call("report_gateway", bool, name=name, cpu=round(cpu, 3), ttl_s=ttl_s)

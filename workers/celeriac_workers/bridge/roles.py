@@ -1,9 +1,13 @@
 """Runs a stock Celery worker, or Flower, in this process."""
 
+import logging
 import secrets
 import signal
 import socket
 import sys
+import warnings
+
+from celery.exceptions import SecurityWarning
 
 from celeriac.settings import Settings
 from celeriac_workers.bridge.app import create_app
@@ -15,6 +19,8 @@ _FLOWER_INSPECT_EVERY_MS = 5000
 
 
 def run_worker(settings: Settings) -> int:
+    # Its advice for root names a flag that we lack, and its worry is pickle, which we refuse.
+    warnings.simplefilter("ignore", SecurityWarning)
     app = create_app(settings)
     worker = app.Worker(
         # Several workers may share a machine, and a restarted one is a new one.
@@ -47,6 +53,7 @@ def run_flower(settings: Settings) -> None:
     flower = Flower(capp=app, options=options, **web_settings)
     flower.start_http_server()
     # Flower asks only at start, and so would miss the queues of later workers and models.
+    logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # No worker is no news.
     PeriodicCallback(flower.update_workers, _FLOWER_INSPECT_EVERY_MS).start()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:

@@ -6,6 +6,7 @@ from celeriac.settings import Settings
 from celeriac.sql.history import History
 from celeriac.store import archive
 from celeriac.store.connection import Store
+from celeriac_workers.heartbeat import Heartbeat
 
 _TRIM_EVERY_S = 60.0
 
@@ -15,10 +16,13 @@ class Archiver:
         self._settings = settings
         self._store = store
         self._history = history
+        self._heartbeat = Heartbeat(settings.heartbeat_file)
         self._next_trim = 0.0
 
     def tick(self) -> bool:
         """Says whether there is more to do at once."""
+        # Of the keeper's duties, only this one makes calls that have no timeout.
+        self._heartbeat.beat()
         ids, jobs = archive.unarchived(self._store)
         if jobs:
             self._history.add(jobs)

@@ -74,6 +74,12 @@ class Crew:
             for seat, plan in self.seats.items()
         }
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether every seat is taken, and no model is loading or has failed to."""
+        states = {info.state for replica in self.replicas for info in replica.models.values()}
+        return len(self.replicas) >= len(self.seats) and states <= {"ready", "unloaded"}
+
     def reconcile(self) -> bool:
         """Start what is missing and retire what is outdated. Says whether anything changed."""
         current = {

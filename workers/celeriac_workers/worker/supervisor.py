@@ -18,6 +18,7 @@ from celeriac.store import leases, registry
 from celeriac.store.connection import Store
 from celeriac.store.upkeep import Upkeep
 from celeriac_workers import events
+from celeriac_workers.heartbeat import Heartbeat
 from celeriac_workers.worker.catalog import Catalog, read_catalog
 from celeriac_workers.worker.crew import Crew
 from celeriac_workers.worker.process import ReplicaProcess
@@ -42,6 +43,7 @@ class Supervisor(threading.Thread):
         self.events: deque[events.Event] = deque(maxlen=_MAX_UNSENT_EVENTS)
         self._settings = settings
         self._hostname = hostname
+        self._heartbeat = Heartbeat(settings.heartbeat_file)
         self._store = Store(settings.redis)
         self._upkeep = Upkeep(self._store)
         self._outage = Outage(log, "Redis")
@@ -92,6 +94,7 @@ class Supervisor(threading.Thread):
                 self._must_announce |= self.crew.reconcile()
                 self._hear_replicas()
                 self._tell_redis()
+                self._heartbeat.beat(self.crew.is_ready)
         except BaseException:
             # Without this thread the worker would look healthy and serve nothing.
             log.exception("The worker's supervisor failed.")
@@ -174,7 +177,6 @@ class Supervisor(threading.Thread):
             if self._must_announce or now >= self._next_renewal:
                 infos = [replica.info(self._hostname) for replica in self.crew.replicas]
                 self._must_register = not self._store.run(leases.renew(infos, self._must_announce))
-                self._must_register &= bool(self.catalog.entries)
                 self._must_announce, self._next_renewal = False, now + leases.RENEW_EVERY_S
             if now >= self._next_tick:
                 has_more = self._upkeep.tick(list(self.catalog.entries))

@@ -6,7 +6,6 @@
 -- Results are written even past maxmemory, but admission stops early enough to leave them room.
 -- Low priority stops earlier, so that a bulk backlog can't shut the others out.
 local MEMORY_CEILING = { 0.6, 0.6, 0.45 }
-local IDEMPOTENCY_TTL_S = 86400
 
 local memory, memory_limit = memory_in_use()
 local queues, backlogs, verdicts, rung = {}, {}, {}, {}
@@ -83,6 +82,7 @@ local function admit(ticket)
   if ticket.idempotency then
     call('SET', key.idempotency(ticket.idempotency.key),
       ticket.idempotency.request .. ' ' .. job.id, 'EX', IDEMPOTENCY_TTL_S)
+    call('RPUSH', key.idempotency_order, ticket.idempotency.key)
   end
   start_waiting(job, ticket.message, 'LPUSH')
   queue.backlog.queued[job.level] = queue.backlog.queued[job.level] + 1

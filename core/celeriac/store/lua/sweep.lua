@@ -1,10 +1,13 @@
 -- uses: queue steps finish
 -- Tidies what no replica will: marked messages, purged jobs, and the jobs of removed models.
--- Also copies the tallies now and then.
+-- Also forgets old idempotency keys, and copies the tallies now and then.
 -- Returns whether more is left.
 
 local PURGED = { code = 'canceled', message = 'The queue was purged.' }
 local COPY_TALLIES_EVERY_S = 10
+-- Above where archived results are deleted, and below where admission refuses.
+local IDEMPOTENCY_MEMORY_CEILING = 0.35
+local IDEMPOTENCY_SURE_S = 600
 local budget = CHUNK
 
 -- Returns the id of the first message that stays, if any does.
@@ -33,6 +36,19 @@ local function cancel_purged(model, level, head)
     budget = budget - purged
   end
   if length == 0 then call('UNLINK', marks) end
+end
+
+-- A day of keys from a busy client would otherwise fill Redis and shut admission.
+local function forget_idempotency_keys()
+  local is_short = memory_in_use() > IDEMPOTENCY_MEMORY_CEILING
+  local doomed_below = is_short and IDEMPOTENCY_TTL_S - IDEMPOTENCY_SURE_S or 0
+  while budget > 0 do
+    local oldest = call('LINDEX', key.idempotency_order, 0)
+    if not oldest or call('TTL', key.idempotency(oldest)) >= doomed_below then return end
+    call('LPOP', key.idempotency_order)
+    call('DEL', key.idempotency(oldest))
+    budget = budget - 1
+  end
 end
 
 local function copy_tally(model)
@@ -64,4 +80,5 @@ for _, model in ipairs(call('SMEMBERS', key.removed)) do
     tallies[model] = nil
   end
 end
+forget_idempotency_keys()
 return reply(budget == 0 and 1 or 0)

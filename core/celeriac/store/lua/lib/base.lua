@@ -7,6 +7,7 @@ local now = clock[1] + clock[2] / 1e6
 
 -- The most items that one call works through, so that no script holds Redis for long.
 local CHUNK = 500
+local IDEMPOTENCY_TTL_S = 86400
 
 local function due_by_now(schedule, limit)
   return call('ZRANGE', schedule, '-inf', now, 'BYSCORE', 'LIMIT', 0, limit)

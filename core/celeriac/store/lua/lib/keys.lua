@@ -15,6 +15,7 @@ local key = {
   countdowns = 'celeriac:countdowns', -- sorted set: job -> its Celery eta; until then
   outcomes = 'celeriac:outcomes', -- list: ended jobs; until the keeper archives them
   archived = 'celeriac:archived', -- sorted set: runs of archived ids -> when their results expire
+  idempotency_order = 'celeriac:idempotency_order', -- list: idempotency keys, oldest first
   callers = 'celeriac:callers', -- hash: API key's name -> its waiting jobs; while it has any
   api_keys = 'celeriac:api_keys', -- string: a copy of the keys' digests, for when SQL is down
   gateways = 'celeriac:gateways', -- hash: gateway -> how busy it is; while it keeps reporting
@@ -55,7 +56,7 @@ function key.steps(id) return 'celeriac:steps:' .. id end
 function key.step_results(id) return 'celeriac:step_results:' .. id end
 -- string: a revoke that came before its job's message was seen; until then, or a week.
 function key.revoked(id) return 'celeriac:revoked:' .. id end
--- string: "<request digest> <job id>"; a day.
+-- string: "<request digest> <job id>"; a day, or less when memory is short.
 function key.idempotency(digest) return 'celeriac:idempotency:' .. digest end
 
 -- hash: job -> message, for the jobs under one replica's lease; until each is settled.

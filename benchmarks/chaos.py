@@ -1,0 +1,219 @@
+"""Sends jobs while it kills every kind of process, then checks what became of each job.
+
+python -m benchmarks.chaos [--jobs 100000] [--kills 60] [--seed 1] [--durability process|disk]
+"""
+
+import argparse
+import asyncio
+import hashlib
+import json
+import random
+import signal
+import statistics
+import tempfile
+import time
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import uvloop
+
+from benchmarks import load
+from benchmarks.report import Report
+from celeriac.processes import allow_many_connections
+from tests.harness import Stack, eventually
+
+KINDS = ["replica", "worker", "gateway", "keeper", "redis"]
+SECONDS_PER_KILL = 2.5
+SUBMITTERS = 32
+
+
+class Callers:
+    """They submit at an even pace, wait for each job, and remember the first outcome they see."""
+
+    def __init__(self, ports, seed):
+        self.pools = [load.Pool(port) for port in ports]
+        self.rng = random.Random(seed)
+        self.inputs = {}
+        self.first_outcomes = {}
+
+    async def ask(self, request):
+        """Tries the gateways until one gives an answer that is about the job."""
+        while True:
+            status, body = await self.rng.choice(self.pools).send(request, patience_s=40)
+            if status not in (0, 429, 503):
+                return status, json.loads(body)
+            await asyncio.sleep(0.1)
+
+    async def submit_all(self, jobs, seconds):
+        numbers, start = iter(range(jobs)), time.monotonic()
+
+        async def submit(waiters):
+            for n in numbers:
+                await asyncio.sleep(start + seconds * n / jobs - time.monotonic())
+                text = f"input {n}"
+                path = "/v1/models/digest/jobs"
+                status, job = await self.ask(load.post(path, {"input": text}, idempotency_key=n))
+                assert status == 202, job
+                self.inputs[job["id"]] = text
+                waiters.create_task(self.wait_for(job["id"]))
+
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(SUBMITTERS):
+                tasks.create_task(submit(tasks))
+
+    async def wait_for(self, job_id):
+        """A job that is unknown, or not done after two minutes, counts as lost."""
+        for _ in range(4):
+            status, job = await self.ask(load.get(f"/v1/jobs/{job_id}?wait_s=30"))
+            if status == 200 and job["finished_at"]:
+                self.first_outcomes[job_id] = job
+            if status != 200 or job["finished_at"]:
+                return
+
+    async def read_all(self):
+        ids, outcomes = iter(self.inputs), {}
+
+        async def read():
+            for job_id in ids:
+                outcomes[job_id] = (await self.ask(load.get(f"/v1/jobs/{job_id}")))[1]
+
+        await asyncio.gather(*(read() for _ in range(SUBMITTERS)))
+        return outcomes
+
+
+class Killer:
+    """Kills with SIGKILL, starts again what no parent would, and times each recovery."""
+
+    def __init__(self, stack, seed, durability):
+        self.stack = stack
+        self.rng = random.Random(seed)
+        fsync = {"process": "no", "disk": "always"}[durability]
+        self.processes = {
+            "redis": [stack.start_redis("--appendfsync", fsync)],
+            "gateway": [stack.gateway(), stack.gateway()],
+            "worker": [stack.worker(), stack.worker()],
+            "keeper": [stack.keeper()],
+        }
+        self.apis = [gateway.api for gateway in self.processes["gateway"]]
+        self.apis[0].await_ready("digest", replicas=2)
+        self.recoveries = defaultdict(list)
+
+    def run(self, kills):
+        """Recoveries overlap later kills: nothing waits for the system to be well again."""
+        kinds = (KINDS * kills)[:kills]
+        self.rng.shuffle(kinds)
+        with ThreadPoolExecutor(kills) as pool:
+            timings = []
+            for kind in kinds:
+                time.sleep(self.rng.uniform(0.2, 1.8) * SECONDS_PER_KILL)
+                timings.append(pool.submit(self.time, kind, time.monotonic(), self.kill(kind)))
+        for timing in timings:
+            timing.result()
+
+    def kill(self, kind):
+        """Gives the condition that holds once the damage is made good."""
+        if kind == "replica":
+            victims = [self.rng.choice(eventually(self.replicas))]
+            with suppress(psutil.NoSuchProcess):
+                victims[0].kill()
+            return self.jobs_taken_from(victims)
+        process = self.rng.choice(self.processes[kind])
+        victims = process.descendants()
+        process.stop(signal.SIGKILL)
+        process.start()
+        if kind == "worker":
+            return self.jobs_taken_from(victims)
+        if kind == "gateway":
+            return lambda: process.api.get("/readyz").is_success
+        probe = []
+        if kind == "redis":
+            return lambda: self.apis[0].predict("digest", "probe", wait_s=30).status_code == 200
+        return lambda: self.is_archived(probe)
+
+    def replicas(self):
+        return [child for worker in self.processes["worker"] for child in worker.descendants()]
+
+    def jobs_taken_from(self, victims):
+        pids = {victim.pid for victim in victims}
+
+        def are_released():
+            replicas = map(json.loads, self.stack.redis.hvals("celeriac:replicas"))
+            return not any(replica["pid"] in pids for replica in replicas)
+
+        return are_released
+
+    def is_archived(self, oldest):
+        head = self.stack.redis.lindex("celeriac:outcomes", 0)
+        oldest[:] = oldest or ([head] if head else [])
+        return not oldest or head != oldest[0]
+
+    def time(self, kind, killed_at, has_recovered):
+        eventually(has_recovered, timeout_s=120)
+        self.recoveries[kind].append(time.monotonic() - killed_at)
+
+
+def judge(inputs, first_outcomes, last_outcomes):
+    verdicts = Counter()
+    for job_id, text in inputs.items():
+        first, last = first_outcomes.get(job_id), last_outcomes[job_id]
+        if first is None or not last.get("finished_at"):
+            verdicts["lost"] += 1
+        elif first != last:
+            verdicts["changed outcomes"] += 1
+        elif last["status"] != "succeeded":
+            verdicts["failed"] += 1
+        elif last["output"][0] != hashlib.sha256(text.encode()).hexdigest()[:16]:
+            verdicts["wrong answers"] += 1
+    return verdicts
+
+
+def run_chaos(stack, jobs, kills, seed, durability="process"):
+    """Gives the count of each kind of bad verdict, the final jobs, and the recovery times."""
+    model = Path(__file__).parent / "models" / "digest.py"
+    stack.add_model("digest", [model], runtime="python", source="digest.py:Digest")
+    # Short, so that the last reading comes from SQL and checks the keeper's work too.
+    stack.environment["CELERIAC_RESULT_TTL_S"] = "5"
+    killer = Killer(stack, seed, durability)
+    callers = Callers([api.port for api in killer.apis], seed)
+
+    async def run():
+        await asyncio.gather(
+            callers.submit_all(jobs, (kills + 1) * SECONDS_PER_KILL),
+            asyncio.to_thread(killer.run, kills),
+        )
+        await asyncio.to_thread(eventually, lambda: not stack.redis.keys("celery-task-meta-*"))
+        return await callers.read_all()
+
+    allow_many_connections()
+    outcomes = uvloop.run(run())
+    verdicts = judge(callers.inputs, callers.first_outcomes, outcomes)
+    verdicts["keys left in Redis"] = len(stack.leftovers())
+    return +verdicts, outcomes, killer.recoveries
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=100_000)
+    parser.add_argument("--kills", type=int, default=60)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--durability", choices=["process", "disk"], default="process")
+    arguments = parser.parse_args()
+    with Report() as report, tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
+        verdicts, outcomes, recoveries = run_chaos(stack, **vars(arguments))
+        report.target("accepted jobs", len(outcomes), len(outcomes) == arguments.jobs)
+        for name in ("lost", "wrong answers", "changed outcomes", "failed", "keys left in Redis"):
+            report.target(name, verdicts[name], not verdicts[name])
+        again = sum(job.get("attempts", 0) > 1 for job in outcomes.values())
+        report.figure("jobs that were claimed more than once", again)
+        for kind, times in sorted(recoveries.items()):
+            report.figure(
+                f"recovery from {len(times)} kills of a {kind}",
+                f"median {statistics.median(times):.2f} s, longest {max(times):.2f} s",
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Many small models in little memory, replicas that share the work, and V2 under `ab`."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import statistics
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import joblib
+from sklearn.datasets import load_iris, load_wine
+from sklearn.linear_model import ElasticNet, LogisticRegression
+
+from benchmarks import load
+from benchmarks.report import pss_mib, run_cases, spread
+from tests.harness import QUIET, eventually
+
+
+def memory(report, stack, _scale):
+    os.environ.update(QUIET)
+    import mlflow.sklearn
+    from mlflow.models import infer_signature
+
+    table, classes = load_wine(return_X_y=True, as_frame=True)
+    saved = stack.folder / "saved"
+    mlflow.sklearn.save_model(
+        ElasticNet().fit(table, classes),
+        saved,
+        signature=infer_signature(table, classes.to_numpy(float)),
+        pip_requirements=[],
+    )
+    rows = table.head(1).to_dict("records")
+
+    def add(count):
+        names = [f"wine-{n}" for n in range(count)]
+        for name in names:
+            folder = stack.add_model(name, runtime="mlflow", source="model")
+            shutil.copytree(saved, folder / "model", dirs_exist_ok=True)
+        return names
+
+    sizes = {}
+    for count in (20, 200):
+        names = add(count)
+        serve = stack.serve()
+        serve.api.await_ready(*names)
+        statuses = [serve.api.predict(name, rows).status_code for _ in range(20) for name in names]
+        errors = sum(status != 200 for status in statuses)
+        report.target(f"errors, {count} MLflow models called 20 times each", errors, not errors)
+        sizes[count] = pss_mib(serve)
+        maps = [m.path for process in serve.descendants() for m in process.memory_maps()]
+        has_torch = any("libtorch" in path for path in maps)
+        report.target("a process has loaded torch", has_torch, not has_torch)
+        serve.stop(signal.SIGINT)
+    report.target("PSS with 20 models, no Flower", f"{sizes[20]:.0f} MiB", sizes[20] <= 500)
+    each = (sizes[200] - sizes[20]) / 180
+    report.target("PSS for each further model, up to 200", f"{each:.2f} MiB", each < 2)
+
+
+def replicas(report, stack, scale):
+    spinner = Path(__file__).parent / "models" / "spinner.py"
+    for count in (1, 2):
+        stack.add_model(
+            f"spin-{count}",
+            [spinner],
+            runtime="python",
+            source="spinner.py:Spinner",
+            replicas=count,
+        )
+    api = stack.serve(flower=True).api
+    api.await_ready("spin-1")
+    api.await_ready("spin-2", replicas=2)
+
+    def run(count):
+        request = load.post(f"/v1/models/spin-{count}/predict", {"input": 1})
+        return load.closed_loop(api.port, lambda _: request, clients=10, seconds=4 * scale)
+
+    runs = [(run(1), run(2)) for _ in range(5)]
+    for n in (1, 2):
+        report.figure(f"req/s, {n} replica(s)", spread([load.throughput(r[n - 1]) for r in runs]))
+    ratios = [load.throughput(two) / load.throughput(one) for one, two in runs]
+    report.target("two replicas against one", spread(ratios, 2), statistics.median(ratios) >= 1.7)
+    work = Counter(reply.json()["output"] for _, two in runs for reply in two)
+    share = max(work.values()) / work.total()
+    report.target("the busier replica's share", f"{share:.0%}", share <= 0.6)
+
+
+def v2(report, stack, _scale):
+    folder = stack.add_model("sklearn", runtime="sklearn", source="model.joblib")
+    model = LogisticRegression(max_iter=500).fit(*load_iris(return_X_y=True))
+    joblib.dump(model, folder / "model.joblib")
+    tensor = {"name": "args", "shape": [1, 4], "datatype": "FP32", "data": [10.1, 13.5, 1.4, 0.2]}
+    body = stack.folder / "body.json"
+    body.write_text(json.dumps({"inputs": [tensor]}))
+    api = stack.serve(flower=True).api
+    url = f"{api.url}/v2/models/sklearn/infer"
+    eventually(lambda: api.post(url, content=body.read_bytes()).is_success)
+
+    command = ["ab", "-q", "-n", "10000", "-c", "10", "-p", body, "-T", "application/json", url]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    figures = dict(re.findall(r"^([\w -]+):\s+([\d.]+)", printed, re.MULTILINE))
+    failed = int(figures["Failed requests"]) + int(figures.get("Non-2xx responses", 0))
+    report.target(f"failed of {figures['Complete requests']} requests by ab", failed, not failed)
+    report.figure("req/s, a connection for each", figures["Requests per second"])
+
+
+if __name__ == "__main__":
+    run_cases(__doc__, {"memory": memory, "replicas": replicas, "v2": v2})

@@ -1,0 +1,118 @@
+"""The examples under load: a small ONNX model, a conditional chain, and a slow feature fetch."""
+
+import os
+import random
+import signal
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from benchmarks import load
+from benchmarks.report import pss_mib, run_cases, spread
+from tests.examples import add_example, start_feature_store
+
+RATE = 500
+_rng = random.Random(0)
+FEATURES = [[round(_rng.gauss(), 3) for _ in range(16)] for _ in range(10_000)]
+
+
+def requests_of(model, inputs):
+    requests = [load.post(f"/v1/models/{model}/predict", {"input": each}) for each in inputs]
+    return lambda number: requests[number % len(requests)]
+
+
+def p99_ms(replies):
+    return 1000 * load.percentile([reply.latency_s for reply in replies], 0.99)
+
+
+def report_failures(report, replies):
+    failures = sum(reply.status != 200 for reply in replies)
+    report.target(f"failures in {len(replies):,} requests", failures, not failures)
+
+
+def serve_triage(stack, **variables):
+    add_example(stack, "triage")
+    serve = stack.serve(flower=True, **variables)
+    serve.api.await_ready("screen", "detail", "triage")
+    load.open_loop(serve.api.port, requests_of("triage", FEATURES), [(RATE, 3)])
+    return serve
+
+
+def single(report, stack, scale):
+    port = serve_triage(stack).api.port
+    requests = requests_of("screen", [{"x": [row]} for row in FEATURES])
+    runs = [load.open_loop(port, requests, [(RATE, 15 * scale)], seed) for seed in range(3)]
+    report_failures(report, [reply for run in runs for reply in run])
+    tails = [p99_ms(run) for run in runs]
+    report.target("one ONNX model, p99 in ms", spread(tails), statistics.median(tails) < 8)
+
+
+def conditional(report, stack, scale):
+    seconds = 600 * scale
+    # Results must start to expire well within the run, so their time is a tenth of the default.
+    serve = serve_triage(stack, CELERIAC_RESULT_TTL_S=str(seconds / 10))
+    requests, samples = requests_of("triage", FEATURES), []
+
+    def sample_memory():
+        for _ in range(20):
+            time.sleep(seconds / 20.5)
+            samples.append((pss_mib(serve), stack.redis.info("memory")["used_memory"] / 2**20))
+
+    with ThreadPoolExecutor() as pool:
+        sampling = pool.submit(sample_memory)
+        replies = load.open_loop(serve.api.port, requests, [(RATE, seconds)])
+    sampling.result()
+
+    report_failures(report, replies)
+    second = sum(b'"detail"' in reply.body for reply in replies) / len(replies)
+    report.figure("runs that called the second model", f"{second:.2%}")
+    report.figure("p50 in ms", f"{1000 * statistics.median(r.latency_s for r in replies):.1f}")
+    report.target("p99 in ms", f"{p99_ms(replies):.1f}", p99_ms(replies) < 20)
+    for index, name in enumerate(["PSS of all processes", "Redis's memory"]):
+        early, late = (
+            statistics.mean(s[index] for s in part) for part in (samples[8:12], samples[-4:])
+        )
+        figure = f"{early:.0f} MiB halfway, {late:.0f} MiB at the end"
+        report.target(name, figure, late < 1.05 * early)
+
+
+def stopped(report, stack, scale):
+    api = serve_triage(stack).api
+    requests, phases = requests_of("triage", FEATURES), [(RATE, 20 * scale)]
+    before = load.open_loop(api.port, requests, phases)
+    os.kill(api.replicas("detail")[0]["pid"], signal.SIGSTOP)
+    after = load.open_loop(api.port, requests, phases, patience_s=20)
+
+    needs_second = {reply.number for reply in before if b'"detail"' in reply.body}
+    before, after = ([r for r in run if r.number not in needs_second] for run in (before, after))
+    report_failures(report, after)
+    figure = f"{p99_ms(after):.1f} ms, against {p99_ms(before):.1f} ms with it running"
+    report.target("p99 of the others with the second model stopped", figure, p99_ms(after) < 20)
+
+
+def fetch(report, stack, scale):
+    add_example(stack, "features")
+    start_feature_store(stack)
+    api = stack.serve(flower=True).api
+    api.await_ready("score", "churn", "fraud", "upsell")
+    requests, seconds = requests_of("score", [{"customer": n} for n in range(1, 1000)]), 8 * scale
+    load.closed_loop(api.port, requests, clients=200, seconds=3)
+
+    runs = [load.closed_loop(api.port, requests, clients=200, seconds=seconds) for _ in range(3)]
+    report_failures(report, [reply for run in runs for reply in run])
+    rates = [load.throughput(run) for run in runs]
+    report.target("req/s at 200 clients", spread(rates, 0), statistics.median(rates) >= 700)
+
+    calm = load.open_loop(api.port, requests, [(700, seconds)])
+    stalled = api.queue("score", {"customer": 0})
+    beside = load.open_loop(api.port, requests, [(700, seconds)])
+    assert api.job(stalled)["status"] == "running" or scale > 1
+    report_failures(report, calm + beside)
+    figure = f"{p99_ms(beside):.0f} ms, against {p99_ms(calm):.0f} ms without"
+    is_level = p99_ms(beside) < 1.1 * p99_ms(calm)
+    report.target("p99 at 700 req/s, open loop, beside a stalled fetch", figure, is_level)
+
+
+if __name__ == "__main__":
+    cases = {"single": single, "conditional": conditional, "stopped": stopped, "fetch": fetch}
+    run_cases(__doc__, cases)

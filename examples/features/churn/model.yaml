@@ -1,0 +1,3 @@
+runtime: sklearn
+source: model.joblib
+params: {method: predict_proba}

@@ -1,0 +1,17 @@
+import asyncio
+
+from celeriac import InvalidInput
+
+MODELS = ["churn", "fraud", "upsell"]
+
+
+async def score(run, request):
+    """Fetches a customer's features once, and asks three models about them at the same time."""
+    customer = request.get("customer") if isinstance(request, dict) else None
+    if not isinstance(customer, int):
+        raise InvalidInput('expected {"customer": NUMBER}')
+    url = f"{run.options['store']}/features"
+    async with run.http.get(url, params={"customer": customer}, raise_for_status=True) as response:
+        features = await response.json()
+    answers = await asyncio.gather(*(run.call(model, [features]) for model in MODELS))
+    return {model: chance for model, [[_, chance]] in zip(MODELS, answers, strict=True)}

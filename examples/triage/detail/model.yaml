@@ -1,0 +1,2 @@
+runtime: onnx
+source: model.onnx

@@ -1,0 +1,116 @@
+"""Redis going away, and the ways of reaching it."""
+
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import celery
+import pytest
+import redis
+
+from benchmarks import load
+from celeriac.errors import ConfigError
+from celeriac.store.connection import FORMAT_VERSION, Store
+from tests.harness import eventually, free_port
+
+
+def test_work_and_waiters_resume_after_three_restarts_under_load(stack, gate):
+    stack.add_puppet("echo")
+    stack.add_puppet("held")
+    server = stack.start_redis()
+    stack.worker()
+    api = stack.gateway().api
+    api.await_ready("echo", "held")
+
+    def request(n):
+        return load.post("/v1/models/echo/jobs", {"input": n})
+
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(api.predict, "held", {"gate": gate.name})
+        traffic = pool.submit(load.open_loop, api.port, request, [(100, 5)])
+        eventually(lambda: stack.journal("held") and stack.journal("echo"))
+        for _ in range(3):
+            server.stop(signal.SIGKILL)
+            refused = api.submit("echo", "refused")
+            assert (refused.status_code, refused.json()["code"]) == (503, "store_unavailable")
+            assert refused.headers["retry-after"]
+            assert (api.get("/healthz").status_code, api.get("/readyz").status_code) == (200, 503)
+            server.start()
+            eventually(lambda: api.predict("echo", "back").status_code == 200)
+        gate.open()
+
+    assert waiter.result().status_code == 200
+    assert {reply.status for reply in traffic.result()} <= {202, 503}
+    for reply in traffic.result():
+        if reply.status == 202:
+            assert api.ended(reply.json()["id"])["output"]["echo"] == reply.number
+    eventually(lambda: not stack.leftovers())
+
+
+def test_gateways_and_workers_register_their_models_again_in_an_emptied_redis(stack):
+    stack.add_puppet("known-to-the-gateway")
+    stack.start_redis()
+    api = stack.gateway().api
+    stack.add_puppet("served")
+    stack.worker("--models", "served")
+    api.await_ready("served")
+
+    stack.redis.flushall()
+
+    eventually(lambda: api.get("/v1/models").json()["models"] == ["known-to-the-gateway", "served"])
+    assert api.predict("served", 1).status_code == 200
+
+
+def test_a_redis_that_may_lose_jobs_is_warned_of(stack):
+    stack.start_redis("--appendonly", "no", "--maxmemory-policy", "allkeys-lru")
+
+    keeper = stack.keeper()
+
+    eventually(lambda: "eviction policy is allkeys-lru" in keeper.log())
+    eventually(lambda: "no persistence" in keeper.log())
+
+
+def test_data_of_a_later_format_is_refused(stack):
+    stack.start_redis()
+    store = Store(stack.redis_url)
+    assert store.inspect() == []
+    assert int(stack.redis.get("celeriac:format")) == FORMAT_VERSION
+
+    stack.redis.incr("celeriac:format")
+
+    with pytest.raises(ConfigError, match="Upgrade Celeriac"):
+        store.inspect()
+
+
+def test_a_url_with_tls_and_a_password_works_for_every_role(stack):
+    key, certificate, port = stack.folder / "key.pem", stack.folder / "cert.pem", free_port()
+    make_certificate = "openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=localhost"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(
+        [*make_certificate.split(), *names, "-keyout", key, "-out", certificate],
+        check=True,
+        capture_output=True,
+    )
+    tls = ["--tls-port", port, "--tls-cert-file", certificate, "--tls-key-file", key]
+    stack.start_redis(*tls, "--tls-auth-clients", "no")
+    stack.redis.config_set("requirepass", "p@ss/word")
+    url = f"rediss://:p%40ss%2Fword@127.0.0.1:{port}/0?ssl_ca_certs={certificate}"
+    assert redis.Redis.from_url(url).ping()
+    stack.add_puppet("echo")
+
+    serve = stack.serve("--redis-url", url, flower=True)
+
+    job_id = serve.api.predict("echo", 1).raise_for_status().json()["id"]
+    eventually(lambda: job_id in serve.api.get("/v1/jobs").text)
+    eventually(
+        lambda: (
+            "celeriac-"
+            in serve.api.get(f"http://127.0.0.1:{stack.flower_port}/workers?json=1").text
+        )
+    )
+    checked = url + "&ssl_cert_reqs=required"
+    with celery.Celery(broker=checked, backend=checked) as app:
+        echo = app.signature("model.echo", queue="model.echo")
+        assert (echo.clone([1]) | echo.clone()).delay().get(60)["echo"]["echo"] == 1
+    assert "p@ss" not in serve.log()
+    assert "p%40ss" not in serve.log()

@@ -1,0 +1,73 @@
+"""Reading `model.yaml`, and what `celeriac check` says of its mistakes."""
+
+import pytest
+
+from celeriac.repository import read_repository
+from tests.harness import ROOT
+
+CLEAN = "runtime: seq2seq\nsource: a/b\nbatch:\n  max_size: 8\noptions: {prefix: 'résumé: '}\n"
+
+
+def read(folder, content):
+    (folder / "m").mkdir(exist_ok=True)
+    (folder / "m" / "model.yaml").write_bytes(content)
+    return read_repository(str(folder))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        f"---\n# A note\n\n{CLEAN}queue:\n".replace("8", "'8'").encode(),
+    ],
+)
+def test_a_manifest_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
+    clean = read(tmp_path, CLEAN.encode()).models["m"].manifest
+
+    assert read(tmp_path, content).models["m"].manifest == clean
+    assert (clean.batch.max_size, clean.options) == (8, {"prefix": "résumé: "})
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (CLEAN + "replica: 2", "replica: unknown key; did you mean 'replicas'?"),
+        (CLEAN + "max_jobs: 2", "max_jobs: unknown key; did you mean 'queue.max_jobs'?"),
+        (CLEAN.replace("max_size", "maxsize"), "batch.maxsize: unknown key; did you mean"),
+        (CLEAN.replace("seq2seq", "Seq2Seq"), "did you mean 'seq2seq'?"),
+        (CLEAN.replace("seq2seq", "python"), "source: should be written file.py:Name"),
+        (CLEAN + "timeout_s: 0", "timeout_s: should be greater than 0"),
+        (CLEAN + "source: c/d", "source is given twice"),
+        (CLEAN.replace("  max", "\tmax"), "line 4"),
+        ("runtime: onnx", "source: this key is required"),
+        ("", "expected keys such as"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file_and_key(tmp_path, text, said):
+    problem = read(tmp_path, text.encode()).broken["m"]
+
+    assert problem.startswith(str(tmp_path / "m" / "model.yaml"))
+    assert said in problem
+
+
+def test_check_reports_every_mistake_and_the_models_that_are_well(stack):
+    stack.add_model("good", runtime="onnx", source="model.onnx")
+    stack.add_model("bad", runtime="onx", source="model.onnx", devise="cpu")
+
+    result = stack.run("check")
+
+    assert (result.returncode, result.stdout) == (1, "ok  good (onnx, model.onnx)\n")
+    assert [line.rpartition("did you mean ")[2] for line in result.stderr.splitlines()] == [
+        "'onnx'?",
+        "'device'?",
+    ]
+
+
+@pytest.mark.parametrize("folder", ["models", "examples/triage", "examples/features"])
+def test_the_repositories_that_we_ship_are_valid(folder):
+    repository = read_repository(str(ROOT / folder))
+
+    assert repository.models
+    assert not repository.broken
