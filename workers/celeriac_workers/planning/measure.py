@@ -60,4 +60,6 @@ def measure(
     )
     if isinstance(found, str):
         raise ConfigError(f"{entry.name} could not be measured. {found}")
+    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threads = int(chosen)
     return found, Host(device, threads, cores, len(usable))

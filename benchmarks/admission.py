@@ -1,0 +1,253 @@
+"""Admission control against its targets: python -m benchmarks.admission [CASE ...]"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.load import closed_loop, open_loop, percentile, post, throughput
+from benchmarks.report import IMAGES, Report
+from benchmarks.workloads import FLAN
+from tests.harness import Stack, eventually
+
+SIMULATED = Path(__file__).parent / "models" / "simulated.py"
+
+
+def defaults(report, stack, scale):
+    replicas = {"a": 4, "b": 4, "c": 2, "d": 2}
+    for name, count in replicas.items():
+        _add_simulated(stack, name, replicas=count, options={"first_call_s": 3})
+    with _serving(report, stack, **replicas) as api:
+        replies = closed_loop(api.port, lambda n: _predict("abcd"[n % 4]), 30, seconds=15 * scale)
+        others = sum(reply.status != 200 for reply in replies)
+        report.target(
+            "simulated, four models and 30 clients: no refusal, no error",
+            f"{others} of {len(replies)}",
+            others == 0,
+        )
+
+
+def plan(report, stack, scale):
+    _add_simulated(stack, examples=["text"])
+    plot = IMAGES / "admission-plan.png"
+    run = stack.run("plan", "simulated", "--rate", 40, "--p99", 0.5, "--json", "--plot", plot)
+    assert run.returncode == 0, run.stderr
+    advice = json.loads(run.stdout)
+    replicas, size = advice["replicas"], advice["batch_size"]
+    report.figure("simulated, plan for 40 req/s", f"{replicas} replicas, batches of up to {size}")
+
+    _add_simulated(stack, examples=["text"], replicas=replicas, batch={"max_size": size})
+    with _serving(report, stack, simulated=replicas) as api:
+        replies = open_loop(api.port, lambda _: _predict(), [(40, 40 * scale)])
+        p99_s = percentile([reply.latency_s for reply in replies], 0.99)
+        all_answered = all(reply.status == 200 for reply in replies)
+        report.target(
+            "simulated, 40 req/s: p99 under 500 ms",
+            f"{p99_s * 1000:.0f} ms",
+            p99_s < 0.5 and all_answered,
+        )
+        error = advice["p99_s"] / p99_s - 1
+        report.target(
+            "simulated, 40 req/s: the plan's p99 within 20% of the measured",
+            f"{advice['p99_s'] * 1000:.0f} ms, {error:+.0%}",
+            abs(error) <= 0.2,
+        )
+
+
+def overload(report, stack, scale):
+    _add_simulated(stack, examples=["text"])
+    figure, panels = _figure(2)
+    with _serving(report, stack, simulated=1) as api:
+        capacity = _capacity(api, lambda _: _predict(), 8 * scale)
+        report.figure("simulated, capacity", f"{capacity:.1f} req/s")
+        for times, axes in zip((2, 10), panels, strict=True):
+            start_s, end_s = 5, 5 + 15 * scale
+            phases = [(40, start_s), (times * capacity, end_s - start_s), (40, 6)]
+            replies = open_loop(api.port, lambda _: _predict(deadline_s=1), phases)
+            name = f"simulated, {times}x capacity, 1 s deadline"
+            during = [reply for reply in replies if start_s <= reply.sent_s < end_s]
+            _judge_deadlines(report, name, during, 1, capacity * (end_s - start_s), 0.9, 0.98)
+
+            normal_s = 1.2 * percentile([r.latency_s for r in replies if r.sent_s < 4], 0.99)
+            unwell = [r.sent_s for r in replies if r.status != 200 or r.latency_s > normal_s]
+            recovery_s = max([end_s, *unwell]) - end_s
+            report.target(
+                f"{name}: normal latency within 2 s of its end",
+                f"{recovery_s:.2f} s",
+                recovery_s <= 2,
+            )
+            _draw_latencies(axes, name, replies, 1, (start_s, end_s))
+    figure.savefig(IMAGES / "admission-overload.png")
+
+
+def eta(report, stack, scale):
+    _add_simulated(stack, examples=["text"])
+    with _serving(report, stack, simulated=1) as api:
+        capacity = _capacity(api, lambda _: _predict(), 4)
+        request = post("/v1/models/simulated/jobs", {"input": "text"})
+        figure, (axes,) = _figure(1)
+        _judge_etas(report, "simulated", api, lambda _: request, capacity, 15 * scale, axes)
+    figure.savefig(IMAGES / "admission-eta.png")
+
+
+def flan(report, stack, scale):
+    def request_for(number, path=FLAN.predict_path, **fields):
+        return post(path, FLAN.request(number) | fields)
+
+    request_for(0)
+    FLAN.add_to(stack)
+    figure, (latencies, etas) = _figure(2)
+    with _serving(report, stack, flan=1) as api:
+        capacity = _capacity(api, request_for, 20 * scale)
+        report.figure("flan-t5-small, capacity", f"{capacity:.1f} req/s")
+        seconds, name = 40 * scale, "flan-t5-small, 2x capacity, 2 s deadline"
+        phases = [(2 * capacity, seconds)]
+        replies = open_loop(api.port, lambda n: request_for(n, deadline_s=2), phases)
+        _judge_deadlines(report, name, replies, 2, capacity * seconds, 0.6, 0.95)
+        _draw_latencies(latencies, name, replies, 2, (0, seconds))
+
+        def submission(number):
+            return request_for(number, "/v1/models/flan/jobs")
+
+        _judge_etas(report, "flan-t5-small", api, submission, capacity, 15 * scale, etas)
+    figure.savefig(IMAGES / "admission-flan.png")
+
+
+def disconnects(report, stack, scale):
+    _add_simulated(stack, examples=["text"])
+    with _serving(report, stack, simulated=1) as api:
+
+        def rate_and_p99():
+            replies = closed_loop(api.port, lambda _: _predict(), 48, seconds=6 * scale)
+            return throughput(replies), percentile([reply.latency_s for reply in replies], 0.99)
+
+        def callers(rate, **options):
+            return open_loop(api.port, lambda _: _predict(), [(rate, 10 * scale)], **options)
+
+        rate, p99_s = rate_and_p99()
+        # Together they ask for twice the capacity, so their abandoned jobs would pile up.
+        with ThreadPoolExecutor() as pool:
+            leaving = pool.submit(callers, 160, seed=1, patience_s=0.1)
+            staying = callers(40)
+        report.figure(
+            f"simulated, p99 of those who stay while {len(leaving.result())} callers disconnect",
+            f"{percentile([reply.latency_s for reply in staying], 0.99) * 1000:.0f} ms",
+        )
+        rate_after, p99_after_s = rate_and_p99()
+        report.target(
+            "simulated, after 80% of callers disconnected: rate and p99 within 10% of before",
+            f"{rate_after:.1f} req/s and {p99_after_s * 1000:.0f} ms, "
+            f"against {rate:.1f} req/s and {p99_s * 1000:.0f} ms",
+            rate_after >= 0.9 * rate and p99_after_s <= 1.1 * p99_s,
+        )
+
+
+def _add_simulated(stack, name="simulated", **manifest):
+    stack.add_model(
+        name, [SIMULATED], runtime="python", source="simulated.py:Simulated", **manifest
+    )
+
+
+def _predict(model="simulated", **fields):
+    return post(f"/v1/models/{model}/predict?wait_s=300", {"input": "text", **fields})
+
+
+@contextmanager
+def _serving(report, stack, **replicas):
+    api = stack.serve().api
+    for name, count in replicas.items():
+        api.await_ready(name, replicas=count, timeout_s=300)
+    yield api
+    try:
+        eventually(lambda: not stack.leftovers(), timeout_s=5)
+    except AssertionError:
+        report.target("every counter returns to zero", stack.leftovers()[:5], False)
+
+
+def _capacity(api, request_for, seconds):
+    """The rate while the queue is full: its filling and its draining are left out."""
+    replies = closed_loop(api.port, request_for, clients=96, seconds=seconds)
+    assert all(reply.status == 200 for reply in replies)
+    ends = sorted(end for r in replies if (end := r.sent_s + r.latency_s) < seconds)
+    # From the end of one batch to the end of another, since a batch's answers come together.
+    first = next(i for i in range(len(ends) // 5, len(ends)) if ends[i + 1] - ends[i] > 0.02)
+    last = next(i for i in reversed(range(len(ends) - 1)) if ends[i + 1] - ends[i] > 0.02)
+    return (last - first) / (ends[last] - ends[first])
+
+
+def _judge_deadlines(report, name, replies, deadline_s, possible, of_capacity, of_accepted):
+    accepted = [reply for reply in replies if reply.status != 429]
+    on_time = sum(reply.status == 200 and reply.latency_s <= deadline_s for reply in accepted)
+    report.target(
+        f"{name}: on-time answers at least {of_capacity:.0%} of capacity",
+        f"{on_time / possible:.1%}",
+        on_time >= of_capacity * possible,
+    )
+    report.target(
+        f"{name}: at least {of_accepted:.0%} of accepted jobs on time",
+        f"{on_time / len(accepted):.1%} of {len(accepted)}, from {len(replies)} offered",
+        on_time >= of_accepted * len(accepted),
+    )
+    # A slow refusal means that the gateway lacked CPU, which delays the accepted jobs as well.
+    if refusals := [reply.latency_s for reply in replies if reply.status == 429]:
+        report.figure(f"{name}: p99 of a refusal", f"{percentile(refusals, 0.99) * 1000:.0f} ms")
+
+
+def _judge_etas(report, name, api, request_for, capacity, seconds, axes):
+    """A burst makes a backlog of three seconds, and arrivals at capacity keep it."""
+    replies = open_loop(api.port, request_for, [(4 * capacity, 1), (capacity, seconds)])
+    promised = [reply.json() for reply in replies if reply.sent_s > 1]
+    etas = [job["eta_s"] for job in promised]
+    taken = [sum(api.ended(job["id"])["timings"].values()) for job in promised]
+    error = statistics.median(abs(eta_s / s - 1) for eta_s, s in zip(etas, taken, strict=True))
+    report.target(
+        f"{name}, steady backlog: the ETA's median error under 15%", f"{error:.1%}", error < 0.15
+    )
+    axes.axline((0, 0), slope=1, color="gray", linestyle=":")
+    axes.scatter(etas, taken, s=4)
+    axes.set(title=f"{name}, steady backlog", xlabel="eta_s at submit", ylabel="time taken (s)")
+
+
+def _figure(panels):
+    figure = Figure(figsize=(5.5 * panels, 4.2), dpi=100, layout="constrained")
+    return figure, figure.subplots(1, panels, squeeze=False)[0]
+
+
+def _draw_latencies(axes, title, replies, deadline_s, overload_span):
+    kinds = {"answered": [], "refused": [], "expired or failed": []}
+    for reply in replies:
+        kind = {200: "answered", 429: "refused"}.get(reply.status, "expired or failed")
+        kinds[kind].append((reply.sent_s, reply.latency_s))
+    axes.axvspan(*overload_span, color="0.93", label="overload")
+    axes.axhline(deadline_s, color="gray", linestyle=":", label="deadline")
+    for (kind, points), color in zip(kinds.items(), ("C0", "C1", "C3"), strict=True):
+        sent, latencies = [x for x, _ in points], [y for _, y in points]
+        axes.scatter(sent, latencies, s=3, color=color, label=f"{kind} ({len(points):,})")
+    axes.set(title=title, xlabel="sent at (s)", ylabel="latency (s)", ylim=(0, None))
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3, fontsize=8, markerscale=2)
+
+
+CASES = {case.__name__: case for case in (defaults, plan, overload, eta, disconnects, flan)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--scale", type=float, default=1, help="multiplies each load's duration")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
+        parser.error(f"no case is named {', '.join(unknown)}; choose from {', '.join(CASES)}")
+    IMAGES.mkdir(exist_ok=True)
+    with Report() as report:
+        for name in arguments.cases or CASES:
+            with tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
+                CASES[name](report, stack, arguments.scale)
+
+
+if __name__ == "__main__":
+    main()
