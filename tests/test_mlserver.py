@@ -1,11 +1,14 @@
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from celeriac.errors import ConfigError
+from celeriac.manifest import NAME_PATTERN
 from celeriac.mlserver import find, translate, version_of
+from celeriac.repository import read_repository
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"
 MLFLOW = "mlserver_mlflow.MLflowRuntime"
@@ -116,3 +119,64 @@ def test_a_file_saved_on_windows_reads_as_the_clean_one(tmp_path: Path) -> None:
     file.write_text(file.read_text(), encoding="utf-8-sig", newline="\r\n")
 
     assert translate(file, tmp_path) == clean
+
+
+def write_version(root: Path, folder: str, version: Any) -> None:
+    write(root / folder, name="iris", implementation=SKLEARN, parameters={"version": version})
+
+
+def test_the_highest_version_keeps_the_name_and_the_others_load_on_demand(tmp_path: Path) -> None:
+    for folder, version in [("a", "v0.9"), ("b", "v0.10"), ("c", "v0.2")]:
+        write_version(tmp_path, folder, version)
+
+    repository = read_repository(str(tmp_path))
+
+    assert repository.broken == {}
+    assert {
+        name: (entry.folder.name, entry.manifest.preload)
+        for name, entry in repository.models.items()
+    } == {"iris": ("b", True), "iris--v0.9": ("a", False), "iris--v0.2": ("c", False)}
+    assert list(repository.models["iris"].versions.items()) == [
+        ("v0.2", "iris--v0.2"),
+        ("v0.9", "iris--v0.9"),
+        ("v0.10", "iris"),
+    ]
+
+
+def test_versions_that_cannot_be_part_of_a_name_are_still_told_apart(tmp_path: Path) -> None:
+    for folder, version in [("a", "1+x"), ("b", "1 x"), ("c", "2")]:
+        write_version(tmp_path, folder, version)
+
+    names = read_repository(str(tmp_path)).models
+
+    assert len(names) == 3
+    assert all(re.fullmatch(NAME_PATTERN, name) for name in names)
+
+
+@pytest.mark.parametrize("versions", [(1, 1), (None, None), (1, None)])
+def test_namesakes_need_a_version_each(tmp_path: Path, versions: tuple[Any, Any]) -> None:
+    for folder, version in zip("ab", versions, strict=True):
+        write_version(tmp_path, folder, version)
+
+    repository = read_repository(str(tmp_path))
+
+    assert repository.models["iris"].folder.name == "a"
+    assert "is also named iris" in repository.broken["iris"]
+
+
+def test_every_broken_folder_of_an_mlruns_tree_is_reported(tmp_path: Path) -> None:
+    for run in "ab":
+        write(tmp_path / f"mlruns/0/{run}/artifacts/model", implementation="models.Mine")
+
+    assert len(read_repository(str(tmp_path)).broken) == 2
+
+
+def test_content_types_are_read_for_the_request_and_for_each_input(tmp_path: Path) -> None:
+    inputs = [{"name": "photo", "parameters": {"content_type": "base64"}}, {"name": "age"}]
+    write(
+        tmp_path, name="m", implementation=MLFLOW, inputs=inputs, parameters={"content_type": "pd"}
+    )
+
+    entry = read_repository(str(tmp_path)).models["m"]
+
+    assert entry.content_types == {"photo": "base64", "": "pd"}

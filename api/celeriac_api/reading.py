@@ -1,6 +1,9 @@
 """Reads requests by hand: FastAPI's body models cost as much as the rest of a job's path."""
 
 import re
+import zlib
+from array import array
+from itertools import accumulate
 from typing import Annotated, Any
 
 import msgspec
@@ -12,11 +15,18 @@ from celeriac.jobs import Priority
 from celeriac.manifest import MAX_DEADLINE_S
 
 MAX_BODY_BYTES = 16 * 2**20
+MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 2**20
+"""Arrays and objects. An empty one takes three bytes in a body, and twenty times that in memory."""
 MAX_WAIT_S = 300
 _MAX_IDEMPOTENCY_KEY_LENGTH = 255
 _PREFER_WAIT = re.compile(
     r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,9}(?:\.[0-9]+)?)"?\s*(?:[,;]|$)', re.IGNORECASE
 )
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_STRING = re.compile(rb'"[^"]*"?')
 
 
 class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -29,10 +39,12 @@ class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
     webhook: Annotated[str, msgspec.Meta(max_length=2048)] | None = None
 
 
+_any_decoder = msgspec.json.Decoder()
 _job_decoder = msgspec.json.Decoder(JobRequest)
 
 
 async def read_body(request: Request) -> bytes:
+    """The limit holds for the body as it is sent, and again once it is decompressed."""
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise _too_large()
     chunks, size = [], 0
@@ -41,13 +53,15 @@ async def read_body(request: Request) -> bytes:
         size += len(chunk)
         if size > MAX_BODY_BYTES:
             raise _too_large()
-    return b"".join(chunks)
+    body, encoding = b"".join(chunks), request.headers.get("content-encoding", "").lower()
+    return body if encoding in ("", "identity") else _decompressed(body, encoding)
 
 
-def parse_json(body: bytes, decoder: msgspec.json.Decoder[Any]) -> Any:
+def parse_json(body: bytes, decoder: msgspec.json.Decoder[Any] = _any_decoder) -> Any:
+    _check_structure(body)
     try:
         return decoder.decode(body.decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InvalidRequest(f"The body can't be read: {error}") from None
 
 
@@ -91,6 +105,35 @@ def _idempotency_key(request: Request) -> str | None:
             f"Idempotency-Key must have 1 to {_MAX_IDEMPOTENCY_KEY_LENGTH} characters."
         )
     return key
+
+
+def _decompressed(body: bytes, encoding: str) -> bytes:
+    if encoding not in ("gzip", "deflate"):
+        raise InvalidRequest(f"Content-Encoding must be gzip or deflate, not {encoding!r:.60}.")
+    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        body = stream.decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        raise InvalidRequest(f"The body is not {encoding} data: {error}") from None
+    if len(body) > MAX_BODY_BYTES:
+        raise _too_large()
+    if not stream.eof or stream.unused_data:
+        raise InvalidRequest(f"The body is not one whole {encoding} stream.")
+    return body
+
+
+def _check_structure(body: bytes) -> None:
+    """Measure the JSON before a parser builds it, with no Python loop over its bytes."""
+    if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Dropping two adjacent quotes moves no bracket into or out of a string.
+    marks = unescaped.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    steps = _STRING.sub(b"", marks)
+    if len(steps) > 2 * MAX_JSON_CONTAINERS:
+        raise TooLarge(f"The JSON has more than {MAX_JSON_CONTAINERS:,} arrays and objects.")
+    if max(accumulate(array("b", steps)), default=0) > MAX_JSON_DEPTH:
+        raise InvalidRequest(f"The JSON is nested deeper than {MAX_JSON_DEPTH} levels.")
 
 
 def _too_large() -> TooLarge:

@@ -27,12 +27,19 @@ class _Settings(BaseModel):
 class _Parameters(_Settings):
     uri: str | None = None
     version: str | None = None
+    content_type: str | None = None
     extra: dict[str, Any] | None = None
+
+
+class _Tensor(_Settings):
+    name: str
+    parameters: _Parameters | None = None
 
 
 class _ModelSettings(_Settings):
     name: str | None = None
     implementation: str | None = None
+    inputs: list[_Tensor] | None = None
     max_batch_size: NonNegativeInt = 0
     max_batch_time: NonNegativeFloat = 0
     parameters: _Parameters | None = None
@@ -86,6 +93,16 @@ def translate(settings_file: Path, root: Path) -> tuple[str, dict[str, Any]]:
 def version_of(settings_file: Path) -> str | None:
     parameters = _read(settings_file, _ModelSettings).parameters
     return parameters.version if parameters else None
+
+
+def content_types_of(settings_file: Path) -> dict[str, str]:
+    """The defaults by input name. That of the whole request is under the empty name."""
+    settings = _read(settings_file, _ModelSettings)
+    parameters = {tensor.name: tensor.parameters for tensor in settings.inputs or ()}
+    parameters[""] = settings.parameters
+    return {
+        name: each.content_type for name, each in parameters.items() if each and each.content_type
+    }
 
 
 def _source(uri: str) -> str:

@@ -1,9 +1,10 @@
 """Finds the models in a source: a repository, one model's folder, or a Hugging Face id."""
 
+import hashlib
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,30 @@ MANIFEST_FILE = "model.yaml"
 _HUB_ID = re.compile(r"\w[\w.-]*/(?P<name>[\w.-]+)(@[\w./-]+)?")
 
 
+class Listing(ModelSpec, frozen=True):
+    """A model's entry in the registry: its spec, and what only the other protocols ask about."""
+
+    preload: bool = True
+    method: str | None = None
+    """The manifest's choice among a scikit-learn estimator's methods."""
+    versions: dict[str, str] = {}  # noqa: RUF012
+    content_types: dict[str, str] = {}  # noqa: RUF012
+
+
 @dataclass(frozen=True)
 class ModelEntry:
     name: str
     folder: Path | None
     """None for a model that is served by its Hugging Face id."""
     manifest: Manifest
+    versions: dict[str, str] = field(default_factory=dict)
+    """The name of the model that serves each version of this one, lowest version first."""
+    content_types: dict[str, str] = field(default_factory=dict)
 
     def spec(self, result_ttl_s: float) -> ModelSpec:
         manifest = self.manifest
-        return ModelSpec(
+        method = manifest.params.get("method")
+        return Listing(
             name=self.name,
             runtime=manifest.runtime,
             max_jobs=manifest.queue.max_jobs,
@@ -38,6 +53,10 @@ class ModelEntry:
             result_ttl_s=result_ttl_s,
             deadline_s=manifest.deadline_s,
             step_limit=step_limit(manifest.params),
+            preload=manifest.preload,
+            method=method if isinstance(method, str) else None,
+            versions=self.versions,
+            content_types=self.content_types,
         )
 
 
@@ -56,28 +75,82 @@ def read_repository(source: str) -> Repository:
     if not root.is_dir():
         return _from_hub(source)
     repository = Repository()
-    for file, read in _readers(root):
+    namesakes: dict[str, list[ModelEntry]] = {}
+    for file in _model_files(root):
         name = file.parent.name
         try:
-            name, keys = read()
-            if not re.fullmatch(NAME_PATTERN, name):
-                raise ConfigError(
-                    f"{file}: {name!r} can't name a model: use letters, digits, '.', '_' and '-'"
-                )
-            if name in repository.models:
-                raise ConfigError(f"{file}: {repository.models[name].folder} is also named {name}")
-            repository.models[name] = ModelEntry(name, file.parent, parse_manifest(keys, file))
+            is_mlserver = file.name == mlserver.MODEL_SETTINGS
+            name, keys = mlserver.translate(file, root) if is_mlserver else _read_yaml(file)
+            entry = _entry(name, keys, file)
+            _check_distinct(entry, namesakes.get(name, []), file)
+            namesakes.setdefault(name, []).append(entry)
         except ConfigError as error:
-            repository.broken[name] = str(error)
+            # In an mlruns/ tree, every model's folder has the same name.
+            repository.broken[str(file) if name in repository.broken else name] = str(error)
+    for entry in chain.from_iterable(map(_by_version, namesakes.values())):
+        repository.models[entry.name] = entry
     return repository
 
 
-def _readers(root: Path) -> Iterator[tuple[Path, Callable[[], tuple[str, Any]]]]:
-    for file in list(root.glob("model.y*ml")) or sorted(root.glob("[!.]*/model.y*ml")):
-        yield file, partial(_read_yaml, file)
-    for file in mlserver.find(root):
-        if not (file.parent / MANIFEST_FILE).exists():
-            yield file, partial(mlserver.translate, file, root)
+def _model_files(root: Path) -> Iterator[Path]:
+    yield from list(root.glob("model.y*ml")) or sorted(root.glob("[!.]*/model.y*ml"))
+    yield from (file for file in mlserver.find(root) if not (file.parent / MANIFEST_FILE).exists())
+
+
+def _entry(name: str, keys: Any, file: Path) -> ModelEntry:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise ConfigError(
+            f"{file}: {name!r} can't name a model: use letters, digits, '.', '_' and '-'"
+        )
+    entry = ModelEntry(name, file.parent, parse_manifest(keys, file))
+    if file.name != mlserver.MODEL_SETTINGS:
+        return entry
+    version = mlserver.version_of(file)
+    versions = {version: name} if version else {}
+    return replace(entry, versions=versions, content_types=mlserver.content_types_of(file))
+
+
+def _check_distinct(entry: ModelEntry, namesakes: list[ModelEntry], file: Path) -> None:
+    for other in namesakes:
+        if not (entry.versions and other.versions) or entry.versions == other.versions:
+            raise ConfigError(
+                f"{file}: {other.folder} is also named {entry.name}. "
+                "Rename one, or give each its own parameters.version."
+            )
+
+
+def _by_version(namesakes: list[ModelEntry]) -> list[ModelEntry]:
+    """The highest keeps the name. Each other one gets its own, and loads at its first job."""
+    if len(namesakes) == 1:
+        return namesakes
+    entries = {version: entry for entry in namesakes for version in entry.versions}
+    *lower, highest = sorted(entries, key=_natural_order)
+    name = entries[highest].name
+    names = {version: _name_of_version(name, version) for version in lower}
+    return [
+        replace(entries[highest], versions=names | {highest: name}),
+        *(
+            replace(
+                entries[version],
+                name=names[version],
+                versions={version: names[version]},
+                manifest=entries[version].manifest.model_copy(update={"preload": False}),
+            )
+            for version in lower
+        ),
+    ]
+
+
+def _natural_order(version: str) -> list[Any]:
+    """So that v0.10 comes after v0.9."""
+    parts = re.split(r"([0-9]{1,18})", version)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def _name_of_version(name: str, version: str) -> str:
+    if re.fullmatch(NAME_PATTERN, spelled := f"{name}--{version}"):
+        return spelled
+    return f"{name[:80]}--{hashlib.sha256(ascii((name, version)).encode()).hexdigest()[:12]}"
 
 
 def _read_yaml(file: Path) -> tuple[str, Any]:

@@ -1,5 +1,6 @@
 """Other servers' protocols, as translations onto the same jobs."""
 
-from fastapi import APIRouter
+from celeriac_api.protocols import kserve, torchserve
+from celeriac_api.protocols.v2 import infer, metadata
 
-ROUTERS: tuple[APIRouter, ...] = ()
+ROUTERS = (infer.router, kserve.router, torchserve.router, metadata.router)

@@ -37,7 +37,8 @@ class Layout(ABC):
     name = "rows"
 
     def rows(self, input: Any) -> int:
-        return max(len(input), 1) if isinstance(input, list) else 1
+        lists = input.values() if isinstance(input, dict) else [input]
+        return max([1, *(len(each) for each in lists if isinstance(each, list))])
 
     @abstractmethod
     def read(self, input: Any) -> Part: ...

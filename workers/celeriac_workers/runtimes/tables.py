@@ -30,7 +30,7 @@ class Columns:
 
     def read(self, input: Any) -> Table:
         """Bring a job's rows into the model's column order."""
-        rows = require_rows(input)
+        rows = require_rows(input, self.names or ())
         names = self._names_in(rows)
         count = self.count if names is None else len(names)
         if count is None:
@@ -75,12 +75,28 @@ class Columns:
         return [describe(name, dtype, [ANY_SIZE]) for name in self.names]
 
 
-def require_rows(input: Any) -> list[Any]:
+def require_rows(input: Any, names: Collection[str] = ()) -> list[Any]:
+    if isinstance(input, dict) and all(isinstance(value, list) for value in input.values()):
+        input = _rows_of_tensors(input, names)
     if not isinstance(input, list) or not input:
         raise InvalidInput(
             f"Expected a list of one or more rows, each a list or an object, not {input!r:.60}."
         )
     return input
+
+
+def _rows_of_tensors(tensors: dict[str, list[Any]], names: Collection[str]) -> list[Any]:
+    """The other protocols name what they send. A lone list that is no column holds the rows."""
+    if len(tensors) == 1 and tensors.keys().isdisjoint(names):
+        return next(iter(tensors.values()))
+    if len({len(cells) for cells in tensors.values()}) > 1:
+        lengths = {name: len(cells) for name, cells in tensors.items()}
+        raise InvalidInput(f"The columns differ in length: {lengths!s:.200}.")
+    columns = (
+        [cell[0] if isinstance(cell, list) and len(cell) == 1 else cell for cell in cells]
+        for cells in tensors.values()
+    )
+    return [dict(zip(tensors, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def types_by_column(columns: Iterable[Sequence[Any]]) -> tuple[frozenset[type], ...]:
@@ -116,7 +132,7 @@ class Inferred(TableLayout):
     """A data frame where the columns have names, else an array, typed as the job alone would be."""
 
     def read(self, input: Any) -> Part:
-        rows = require_rows(input)
+        rows = require_rows(input, self.columns.names or ())
         if self.columns.count is None and not any(isinstance(row, dict | list) for row in rows):
             return Verbatim().read(rows)
         table = self.columns.read(rows)

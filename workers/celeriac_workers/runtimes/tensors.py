@@ -86,11 +86,9 @@ class NamedTensors(Layout):
         self._tensors = {tensor.name: tensor for tensor in tensors}
         self._stacks = all(tensor.shape[:1] == (ANY_SIZE,) for tensor in tensors)
 
-    def rows(self, input: Any) -> int:
-        values = input.values() if isinstance(input, dict) else ()
-        return max(map(super().rows, values), default=1)
-
     def read(self, input: Any) -> Part:
+        if isinstance(input, dict) and input.keys() == {"instances"} != self._tensors.keys():
+            input = self._stacked(input["instances"])
         if not isinstance(input, dict) or input.keys() != self._tensors.keys():
             given = f", not {list(input)!s:.200}" if isinstance(input, dict) else ""
             raise InvalidInput(f"Expected an object with the keys {list(self._tensors)}{given}.")
@@ -102,6 +100,14 @@ class NamedTensors(Layout):
         kind = tuple(array.shape[1:] for array in arrays.values())
         stacks = self._stacks and len(lengths) == 1
         return Part(arrays, max(lengths, default=1), kind if stacks else None)
+
+    def _stacked(self, instances: Any) -> Any:
+        """KServe's rows: objects keyed by input name, or the rows of the only input."""
+        if not isinstance(instances, list):
+            return instances
+        if all(isinstance(row, dict) and row.keys() == self._tensors.keys() for row in instances):
+            return {name: [row[name] for row in instances] for name in self._tensors}
+        return dict.fromkeys(self._tensors, instances) if len(self._tensors) == 1 else None
 
     def join(self, parts: list[Part]) -> Any:
         # Always a copy, because a model may write to its argument and the part may run again.
@@ -117,6 +123,8 @@ class OneTensor(Layout):
         self._tensor = tensor
 
     def read(self, input: Any) -> Part:
+        if isinstance(input, dict) and len(input) == 1:
+            (input,) = input.values()
         if not isinstance(input, list):
             raise InvalidInput(f"Expected nested lists of the shape {list(self._tensor.shape)}.")
         array = self._tensor.read(input, "the input")
