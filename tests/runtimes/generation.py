@@ -23,14 +23,17 @@ def exactly(count: int, **params: Any) -> Params:
 
 
 def assemble(
-    folder: Path, budget_bytes: int = 1 << 30, decoder: Any = lambda network: network.decode
+    folder: Path,
+    budget_bytes: int = 1 << 30,
+    max_jobs: int = 8,
+    decoder: Any = lambda network: network.decode,
 ) -> tuple[Engine, Any]:
     """An engine, and its model with the stock layers."""
     checkpoint = load_checkpoint(Setup(folder), AutoModelForSeq2SeqLM)
     generator = Generator(checkpoint, Reader(checkpoint, {}))
     network = NETWORKS[checkpoint.model.config.model_type](checkpoint.model)
     batch = Batch(network, generator.decodings.end_tokens, decoder(network))
-    return Seq2SeqEngine(batch, generator, 8, budget_bytes), checkpoint.model
+    return Seq2SeqEngine(batch, generator, max_jobs, budget_bytes), checkpoint.model
 
 
 def requests(jobs: Sequence[Job]) -> list[Request]:

@@ -164,6 +164,7 @@ def test_real_t5_weights_match_generate(name):
     assert_matches_stock(engine, Stock(pretrained(name)), jobs)
 
 
+@pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
 def test_real_bart_weights_match_generate_with_the_checkpoints_beams():
     folder = pretrained("facebook/bart-large-cnn")
     jobs = [

@@ -198,6 +198,18 @@ def test_a_bad_option_is_refused_by_name(folder, options):
         seq2seq.load(Setup(folder, options=options))
 
 
+def test_a_crowd_of_long_inputs_is_encoded_over_several_steps(folder):
+    engine, model = assemble(folder, max_jobs=32)
+    encoded = []
+    model.model.encoder.register_forward_hook(lambda *call: encoded.append(len(call[2][0])))
+
+    engine.join(requests([(sentence(POSITIONS - 1), exactly(6))] * 32))
+    engine.step()
+
+    assert sum(encoded) == 16
+    assert {answer.batch_size for answer in drain(engine).values()} == {32}
+
+
 def test_jobs_beyond_the_memory_budget_wait_their_turn(folder, stock):
     engine, _ = assemble(folder, budget_bytes=16_000)
     jobs = [(sentence(5, seed), exactly(6)) for seed in range(5)]
@@ -247,6 +259,17 @@ def test_a_job_that_does_not_fit_alone_fails_alone(folder, params):
 
     assert [type(result) for result in results] == [Answer, Failure, Answer]
     assert isinstance(results[1].error, MemoryError)
+
+
+def test_a_lone_job_that_runs_out_of_memory_once_is_tried_again(folder, stock):
+    engine, model = assemble(folder)
+    sizes = iter([1, 1 << 60])
+
+    @model.lm_head.register_forward_pre_hook
+    def allocate(*_):
+        torch.empty(next(sizes, 1), dtype=torch.uint8)
+
+    assert_matches_stock(engine, stock, [(sentence(5), exactly(6))])
 
 
 def test_a_job_that_overflows_leaves_nothing_behind_in_the_cache(folder, stock):

@@ -42,7 +42,9 @@ def capture_operators(work):
         for operator, args, kwargs, result in recorded.calls:
             assert isinstance(result, torch.Tensor | list | tuple), "reads from the device"
             again = operator(*args, **kwargs)
-            pairs = [(result, again)] if torch.is_tensor(result) else zip(result, again, strict=True)
+            pairs = (
+                [(result, again)] if torch.is_tensor(result) else zip(result, again, strict=True)
+            )
             for old, new in pairs:
                 if old.data_ptr() != new.data_ptr():
                     old.copy_(new)

@@ -13,7 +13,7 @@ from celeriac_workers.runtimes.seq2seq.network import Network, Step
 from celeriac_workers.runtimes.seq2seq.rules import Row
 from celeriac_workers.runtimes.seq2seq.search import Search, advance, start_search
 from celeriac_workers.runtimes.text.decoding import Decoding
-from celeriac_workers.runtimes.text.padding import encoder_batches
+from celeriac_workers.runtimes.text.padding import encoder_batches, encoder_limits
 from celeriac_workers.runtimes.text.reader import Prompt
 
 Decode = Callable[[Step, Cache], Tensor]
@@ -55,6 +55,8 @@ class Batch:
         self._decode = decode
         self._cache = network.new_cache()
         self._seats: dict[Job, Seat] = {}
+        self.tokens_per_add = encoder_limits(network.device).tokens
+        """Enough input to keep the encoder busy."""
 
     def footprint(self, jobs: Sequence[Job]) -> int:
         """The most bytes that these jobs can come to need together."""

@@ -26,7 +26,7 @@ BACK_OFF = 0.75
 
 
 class Seq2SeqEngine(Engine):
-    """A job is waiting for memory, running in the batch, or set aside for `generate`."""
+    """A job is waiting to start, running in the batch, or set aside for `generate`."""
 
     def __init__(
         self, batch: Batch, generator: Generator, max_jobs: int, budget_bytes: int
@@ -48,7 +48,7 @@ class Seq2SeqEngine(Engine):
         return len(self._waiting) + len(self._running) + len(self._set_aside)
 
     def room(self) -> int:
-        # While memory is short, further jobs are better left to other replicas.
+        # While some can't start yet, further jobs are better left to other replicas.
         return 0 if self._waiting else max(0, self._max_jobs - len(self))
 
     def join(self, requests: Sequence[Request]) -> list[Failure]:
@@ -102,10 +102,16 @@ class Seq2SeqEngine(Engine):
         return [_answer(job, output(sequences, job.decoding)) for job, sequences in ended]
 
     def _start_waiting(self) -> None:
-        """First come, first served, so that small jobs can't starve a large one."""
-        starting = []
-        while self._waiting and self._fits(self._waiting[0]):
+        """First come, first served, so that small jobs can't starve a large one.
+
+        A few at a time: encoding a crowd of long inputs at once would outlast a step's timeout.
+        """
+        starting, tokens = [], 0
+        while (
+            self._waiting and tokens < self._batch.tokens_per_add and self._fits(self._waiting[0])
+        ):
             starting.append(self._waiting.pop(0))
+            tokens += len(starting[-1].prompt.tokens)
             self._running.append(starting[-1])
         if starting:
             self._batch.add(starting, self._budget_bytes)

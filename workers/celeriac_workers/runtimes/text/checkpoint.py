@@ -10,6 +10,7 @@ from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.base import Setup
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+FILES_ONLY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ def load_checkpoint(setup: Setup, model_class: Any) -> Checkpoint:
         raise ConfigError(f"{setup.source} is not a transformers model: it has no config.json.")
     device = torch.device(setup.device)
     dtype = choose_dtype(setup.dtype, gpu_has_bfloat16=_is_gpu_with_bfloat16(device))
-    model = model_class.from_pretrained(setup.source, dtype=dtype, local_files_only=True)
-    tokenizer = AutoTokenizer.from_pretrained(setup.source, local_files_only=True)
+    model = model_class.from_pretrained(setup.source, dtype=dtype, **FILES_ONLY)
+    tokenizer = AutoTokenizer.from_pretrained(setup.source, **FILES_ONLY)
     return Checkpoint(model.to(device).eval().requires_grad_(False), tokenizer)
 
 
