@@ -112,8 +112,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=1_000_000, help="compared with a tenth of it")
     jobs = parser.parse_args().jobs
-    if jobs < 10_000:
-        parser.error("--jobs must be at least 10000")
+    if jobs < 100_000:
+        parser.error("--jobs must be at least 100000, or fixed overheads blur the memory")
     with Report() as report, tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
         # Rewriting an append-only file would only slow the filling and blur the memory.
         stack.start_redis("--appendonly", "no")

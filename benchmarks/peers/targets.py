@@ -84,8 +84,9 @@ def values(trial, label, figure="rate"):
 
 
 def ratio(ours, theirs):
-    divisor = statistics.median(theirs)
-    return statistics.median(ours) / divisor if divisor else math.inf
+    """NaN, which meets no target, if neither side answered."""
+    dividend, divisor = statistics.median(ours), statistics.median(theirs)
+    return dividend / divisor if divisor else math.inf if dividend else math.nan
 
 
 def _fault(result, trial):
