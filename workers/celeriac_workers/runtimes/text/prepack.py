@@ -7,8 +7,8 @@ probes them.
 import logging
 import math
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -65,6 +65,18 @@ def swap_if_equal(model: Any, kernel: type[PackedLinear] | None) -> bool:
     return False
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On a busy machine, threads spend far longer waiting for each other than a probe takes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def _sample_output(model: Any) -> Tensor:
     # BART's and T5's classifiers read the end token, and raise without one.
     end = getattr(model.config, "eos_token_id", None)
@@ -76,27 +88,22 @@ def _sample_output(model: Any) -> Tensor:
     return output
 
 
+@_one_thread()
 def _fastest_first(stock: Sequence[Any], rows: int) -> list[type[PackedLinear] | None]:
     """None stands for the stock layers."""
-    threads = torch.get_num_threads()
-    # Threads that wait for each other on a busy machine would time the scheduler instead.
-    torch.set_num_threads(1)
-    try:
-        rivals: dict[type[PackedLinear] | None, Sequence[nn.Module]] = {None: stock}
-        inputs: list[Tensor] = []
-        for kernel in (OneDnnLinear, MklLinear):
-            with suppress(AttributeError, RuntimeError):  # This build of torch lacks it.
-                packed = [kernel(layer) for layer in stock]
-                inputs = [torch.ones(rows, layer.in_features) for layer in packed]
-                _run_s(packed[0], inputs[0])
-                rivals[kernel] = packed
-        best_s = {name: [math.inf] * len(inputs) for name in rivals}
-        for _ in range(PROBE_ROUNDS):
-            for index, hidden in enumerate(inputs):
-                for name, layers in rivals.items():
-                    best_s[name][index] = min(best_s[name][index], _run_s(layers[index], hidden))
-    finally:
-        torch.set_num_threads(threads)
+    rivals: dict[type[PackedLinear] | None, Sequence[nn.Module]] = {None: stock}
+    inputs: list[Tensor] = []
+    for kernel in (OneDnnLinear, MklLinear):
+        with suppress(AttributeError, RuntimeError):  # This build of torch lacks it.
+            packed = [kernel(layer) for layer in stock]
+            inputs = [torch.ones(rows, layer.in_features) for layer in packed]
+            _run_s(packed[0], inputs[0])
+            rivals[kernel] = packed
+    best_s = {name: [math.inf] * len(inputs) for name in rivals}
+    for _ in range(PROBE_ROUNDS):
+        for index, hidden in enumerate(inputs):
+            for name, layers in rivals.items():
+                best_s[name][index] = min(best_s[name][index], _run_s(layers[index], hidden))
     return sorted(rivals, key=lambda name: sum(best_s[name]))
 
 
