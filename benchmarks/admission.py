@@ -63,7 +63,7 @@ def overload(report, stack, scale):
     _add_simulated(stack, examples=["text"])
     figure, panels = _figure(2)
     with _serving(report, stack, simulated=1) as api:
-        capacity = _capacity(api, lambda _: _predict(), 8 * scale)
+        capacity = _capacity(api, lambda _: _predict(), 800 * scale)
         report.figure("simulated, capacity", f"{capacity:.1f} req/s")
         for times, axes in zip((2, 10), panels, strict=True):
             start_s, end_s = 5, 5 + 15 * scale
@@ -88,7 +88,7 @@ def overload(report, stack, scale):
 def eta(report, stack, scale):
     _add_simulated(stack, examples=["text"])
     with _serving(report, stack, simulated=1) as api:
-        capacity = _capacity(api, lambda _: _predict(), 4)
+        capacity = _capacity(api, lambda _: _predict(), 400)
         request = post("/v1/models/simulated/jobs", {"input": "text"})
         figure, (axes,) = _figure(1)
         _judge_etas(report, "simulated", api, lambda _: request, capacity, 15 * scale, axes)
@@ -103,7 +103,7 @@ def flan(report, stack, scale):
     FLAN.add_to(stack)
     figure, (latencies, etas) = _figure(2)
     with _serving(report, stack, flan=1) as api:
-        capacity = _capacity(api, request_for, 20 * scale)
+        capacity = _capacity(api, request_for, 450 * scale)
         report.figure("flan-t5-small, capacity", f"{capacity:.1f} req/s")
         seconds, name = 40 * scale, "flan-t5-small, 2x capacity, 2 s deadline"
         phases = [(2 * capacity, seconds)]
@@ -169,15 +169,13 @@ def _serving(report, stack, **replicas):
         report.target("every counter returns to zero", stack.leftovers()[:5], False)
 
 
-def _capacity(api, request_for, seconds):
+def _capacity(api, request_for, jobs):
     """The rate while the queue is full: its filling and its draining are left out."""
-    replies = closed_loop(api.port, request_for, clients=96, seconds=seconds)
+    replies = closed_loop(api.port, request_for, clients=96, count=32 + round(jobs) + 64)
     assert all(reply.status == 200 for reply in replies)
-    ends = sorted(end for r in replies if (end := r.sent_s + r.latency_s) < seconds)
-    # From the end of one batch to the end of another, since a batch's answers come together.
-    first = next(i for i in range(len(ends) // 5, len(ends)) if ends[i + 1] - ends[i] > 0.02)
-    last = next(i for i in reversed(range(len(ends) - 1)) if ends[i + 1] - ends[i] > 0.02)
-    return (last - first) / (ends[last] - ends[first])
+    ends = sorted(reply.sent_s + reply.latency_s for reply in replies)[32:-64]
+    # A fitted line, since a batch's answers come together.
+    return statistics.linear_regression(ends, range(len(ends))).slope
 
 
 def _judge_deadlines(report, name, replies, deadline_s, possible, of_capacity, of_accepted):
