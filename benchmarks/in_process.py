@@ -52,7 +52,7 @@ def run(report, case, count, rounds):
     with tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
         workload.add_to(stack)
         api = stack.serve(flower=True).api
-        api.await_ready(workload.name, timeout_s=600)
+        workload.await_loaded(api)
         through_http(api.port, case, requests[:WARM_UP])
         predict = stock.load(workload)
         predict(requests[:1])

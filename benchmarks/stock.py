@@ -29,12 +29,6 @@ def expected(workload, numbers):
     return {number: known[key] for number, key in keys.items()}
 
 
-def count_equal(workload, outputs):
-    """How many of `outputs`, by request number, are what the stock library gives."""
-    right = expected(workload, outputs)
-    return sum(workload.essence(output) == right[number] for number, output in outputs.items())
-
-
 _load_once = cache(load)
 
 

@@ -64,11 +64,23 @@ class Workload:
     def predict_path(self):
         return f"/v1/models/{self.name}/predict?wait_s=300"
 
+    @property
+    def briefly(self):
+        """Members that keep a request for warming up short."""
+        lengths = {"min_new_tokens": 8, "max_new_tokens": 8}
+        return {"params": lengths} if self.runtime == "seq2seq" else {}
+
     def add_to(self, stack, **manifest):
         """Write the model's manifest, with every other key at its default."""
         if self.runtime == "sklearn":
             _train_iris(Path(self.source))
         stack.add_model(self.name, runtime=self.runtime, source=self.source, **manifest)
+
+    def await_loaded(self, api):
+        """Wait for Celeriac to load the model. A job is the quickest to hear of a failure."""
+        response = api.post(self.predict_path, json=self.request(0) | self.briefly, timeout=330)
+        if response.status_code != 200:
+            raise SystemExit(f"Celeriac can't serve {self.source}: {response.text}")
 
     def essence(self, output):
         """What two servers must agree on."""

@@ -43,11 +43,17 @@ def _best_of_each_server(result, trial):
 
 def _draw(panels, file, columns):
     rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
-    heights = [0.9 + 0.24 * max(len(panel[3]) for panel in row) for row in rows]
-    figure = Figure(figsize=(11 if columns > 1 else 8, sum(heights) + 0.3), layout="constrained")
-    grid = figure.add_gridspec(len(rows), columns, height_ratios=heights, hspace=0.08, wspace=0.05)
+    bars = [max(len(panel[3]) for panel in row) for row in rows]
+    figure = Figure(
+        figsize=(11 if columns > 1 else 8, 0.3 + 0.7 * len(rows) + 0.25 * sum(bars)),
+        layout="constrained",
+    )
+    grid = figure.add_gridspec(len(rows), columns, height_ratios=bars, hspace=0.08, wspace=0.05)
     for number, panel in enumerate(panels):
-        _bars(figure.add_subplot(grid[divmod(number, columns)]), *panel)
+        axes = figure.add_subplot(grid[divmod(number, columns)])
+        _bars(axes, *panel)
+        top = len(panel[3]) - 0.5
+        axes.set_ylim(top - bars[number // columns], top)
     caption = f"Medians and ranges of alternated runs. {panels[0][1]['machine']}"
     figure.supxlabel(caption, fontsize=7, color="#555555")
     figure.savefig(file, dpi=140)
@@ -69,7 +75,7 @@ def _bars(axes, title, result, trial, labels):
         weight = "bold" if is_ours else "normal"
         axes.text(high + 0.015 * widest, row, text, va="center", fontsize=9, weight=weight)
     axes.set_yticks(range(len(names)), names, fontsize=9)
-    axes.set(xlim=(0, 1.8 * widest), xticks=[])
+    axes.set(xlim=(0, 2 * widest), xticks=[])
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.set_title(title, loc="left", fontsize=11, weight="bold", pad=17)

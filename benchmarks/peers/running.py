@@ -130,7 +130,7 @@ def _start_celeriac(contender, workload, stack):
     workload.add_to(stack, dtype=contender.settings.get("dtype", "auto"))
     durability = contender.settings.get("durability", "process")
     process = stack.serve("--durability", durability, flower=True)
-    process.api.await_ready(workload.name, timeout_s=_START_S)
+    workload.await_loaded(process.api)
     dialect = Dialect(workload.predict_path, output=lambda job: job["output"])
     return Server(contender, workload, process, process.api.port, dialect)
 

@@ -89,11 +89,8 @@ class Flood:
 
 def warm_up(server, workload, clients):
     """One request from each client."""
-    requests = workload.requests[:clients]
-    if workload.runtime == "seq2seq":
-        # Whole summaries would take as long as a run.
-        brief = {"params": {"min_new_tokens": 8, "max_new_tokens": 8}}
-        requests = [brief | request for request in requests]
+    # A request keeps its own lengths, from which Celeriac learns what to expect.
+    requests = [workload.briefly | request for request in workload.requests[:clients]]
     for reply in _closed_loop(server, list(map(server.post, requests)), clients, len(requests)):
         if reply.status != 200 and reply.status not in _SHED:
             raise SystemExit(f"{server.contender.label} answers {reply.status}: {reply.body[:500]}")
