@@ -3,14 +3,16 @@
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from celeriac_api import openapi, problems, protocols
 from celeriac_api.access import RequireKey
 from celeriac_api.gateway import Gateway
 from celeriac_api.routes import jobs, models, monitoring, probes, submit
+from celeriac_api.shortcut import Shortcut
 
 
-def create_app(gateway: Gateway) -> FastAPI:
+def create_app(gateway: Gateway) -> ASGIApp:
     app = FastAPI(
         title="Celeriac",
         summary="Queued inference: submit a job, then wait for it or poll it.",
@@ -19,11 +21,9 @@ def create_app(gateway: Gateway) -> FastAPI:
         redoc_url=None,
     )
     app.state.gateway = gateway
-    # Routes are tried in order, so the busiest come first.
-    others = (module.router for module in (jobs, models, monitoring, probes))
-    for router in (submit.router, *protocols.ROUTERS, *others):
+    ours = (module.router for module in (submit, jobs, models, monitoring, probes))
+    for router in (*protocols.ROUTERS, *ours):
         app.include_router(router)
-    app.add_middleware(RequireKey, keyring=gateway.keyring)
     problems.install(app)
     openapi.install(app)
-    return app
+    return RequireKey(Shortcut(app), gateway.keyring)

@@ -27,7 +27,9 @@ def model_status(fleet: Fleet, name: str) -> ModelStatus:
         queued=sum(backlog.queued),
         running=backlog.running,
         oldest_s=backlog.oldest_s,
-        eta_s=round(queued_eta_s(supply, backlog, ahead, spec.step_limit), 4) if supply else None,
+        eta_s=round(queued_eta_s(supply, backlog, ahead, spec.step_limit, level=2), 4)
+        if supply
+        else None,
         replicas=[
             ReplicaStatus(
                 replica.worker, replica.pid, replica.device, info.state, info.version, info.error

@@ -188,4 +188,4 @@ def uuid7(milliseconds: int, sequence: int, noise: bytes) -> str:
 def step_limit(params: Mapping[str, Any]) -> int | None:
     """The most decode steps that these params allow, if they say."""
     limit = params.get("max_new_tokens", params.get("max_length"))
-    return limit if isinstance(limit, int) and 0 < limit < 2**20 else None
+    return limit if type(limit) is int and 0 < limit < 2**20 else None

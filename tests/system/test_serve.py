@@ -7,14 +7,11 @@ import socket
 import stat
 import subprocess
 
+import psutil
 import pytest
 import redis
 
 from tests.harness import eventually, free_port, is_running
-
-
-def child(serve, word):
-    return next((p for p in serve.descendants() if word in " ".join(p.cmdline())), None)
 
 
 def test_it_prints_a_curl_line_restarts_children_and_leaves_no_process_behind(stack):
@@ -31,8 +28,11 @@ def test_it_prints_a_curl_line_restarts_children_and_leaves_no_process_behind(st
     with pytest.raises(redis.AuthenticationError):
         redis.Redis.from_url(re.sub("//.*@", "//", stack.redis_url)).ping()
 
-    for role in ("redis-server", "cli gateway", "cli worker", "cli keeper", "cli flower"):
-        child(serve, role).kill()
+    children = psutil.Process(serve.pid).children()
+    assert len(children) == 5
+    for child in children:
+        child.kill()
+    eventually(lambda: not any(is_running(child.pid) for child in children))
     job_id = eventually(lambda: serve.api.predict("echo", 1).json().get("id"))
     eventually(lambda: job_id in serve.api.get("/v1/jobs").text)
     eventually(lambda: serve.api.get(f"http://127.0.0.1:{stack.flower_port}/").is_success)

@@ -19,7 +19,6 @@ TABULAR = frozenset({"sklearn", "mlflow", "onnx"})
 CUSTOM = frozenset({"python", "pipeline"})
 """Every other runtime takes one text."""
 
-_LISTINGS = "celeriac:models"
 _FRESH_FOR_S = 1.0
 _SIGNATURE_DELAYS_S = (0, 0.01, 0.05, 0.2, 0.7)
 _ANY_SIZE = -1
@@ -103,7 +102,7 @@ def _shelf(_: Desk) -> dict[str, tuple[float, Card]]:
 async def _read(desk: Desk, name: str) -> Card:
     with reaching_redis():
         reads = desk.store.redis.pipeline(transaction=False)
-        listed, signed = await reads.hget(_LISTINGS, name).hget(keys.SIGNATURES, name).execute()
+        listed, signed = await reads.hget(keys.MODELS, name).hget(keys.SIGNATURES, name).execute()
     if listed is None:
         _shelf(desk).pop(name, None)
         raise UnknownModel(name)

@@ -159,7 +159,9 @@ class Desk:
         place, eta_s = job.place, None
         if supply := self.fleet.supply(record.model):
             if record.started_at is None:
-                eta_s = queued_eta_s(supply, place.backlog, place.position, record.step_limit)
+                eta_s = queued_eta_s(
+                    supply, place.backlog, place.position, record.step_limit, record.level
+                )
             else:
                 elapsed_s = place.now - record.started_at
                 eta_s = running_eta_s(
@@ -177,6 +179,7 @@ class Desk:
             verdict.position,
             ticket.deadline_s,
             ticket.job.step_limit,
+            ticket.job.level,
         )
         if not is_quota:
             return refused
@@ -216,7 +219,11 @@ class Desk:
             model = ticket.job.model
             if ticket.deadline_s and (supply := self.fleet.supply(model)):
                 allowed = allowance(
-                    supply, backlogs[model], ticket.deadline_s, ticket.job.step_limit
+                    supply,
+                    backlogs[model],
+                    ticket.deadline_s,
+                    ticket.job.step_limit,
+                    ticket.job.level,
                 )
                 ticket.max_load, ticket.is_tight = allowed.max_load, allowed.is_tight
 

@@ -1,6 +1,7 @@
 """The few keys that are used outside scripts. `lua/lib/keys.lua` explains them all."""
 
 FORMAT = "celeriac:format"
+MODELS = "celeriac:models"
 SIGNATURES = "celeriac:signatures"
 API_KEYS = "celeriac:api_keys"
 FLEET_CHANGED = "celeriac:fleet_changed"

@@ -14,7 +14,7 @@ from celeriac.repository import ModelEntry, Repository
 from celeriac_workers.planning.advice import Host, Profile
 from celeriac_workers.worker import machine
 from celeriac_workers.worker.placement import device_for, plan_seats, threads_each
-from celeriac_workers.worker.process import _QUIET, _THREAD_VARIABLES
+from celeriac_workers.worker.process import replica_environment
 
 
 class Order(msgspec.Struct):
@@ -39,7 +39,6 @@ def measure(
     usable = [] if kind == "cpu" else gpus[int(index) : int(index) + 1] if index else gpus
     mask = max(usable, key=lambda gpu: gpu.free_bytes).mask if usable else ""
     device = "cuda" if usable else "cpu"
-    environment = _QUIET | dict.fromkeys(_THREAD_VARIABLES, str(threads)) | dict(os.environ)
 
     examples = {
         f"example {n}": msgspec.Raw(values.encode(example))
@@ -51,7 +50,7 @@ def measure(
         python_command("celeriac_workers.planning"),
         input=msgspec.json.encode(order),
         stdout=subprocess.PIPE,
-        env=environment | {"CUDA_VISIBLE_DEVICES": mask},
+        env=replica_environment(threads, mask),
     )
     found = (
         msgspec.json.decode(child.stdout, type=Profile | str)

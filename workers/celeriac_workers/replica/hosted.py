@@ -95,7 +95,9 @@ class HostedModel(Hosted):
     def load(self, device: str) -> None:
         with self.loading():
             loaded = load_model(self.manifest, self.folder, device)
-            engine = Metered(loaded.engine, self.manifest.batch.max_size)
+            engine = Metered(
+                loaded.engine, self.manifest.batch.max_size, self.manifest.batch.max_wait_s
+            )
             warm_up(engine, self.manifest)
             self.engine, self.version, self.signature = engine, loaded.version, loaded.signature
 

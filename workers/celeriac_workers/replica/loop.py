@@ -81,10 +81,15 @@ class Replica:
         return self._turns.popleft() if self._turns else None
 
     def _take_turn(self, model: HostedModel) -> None:
+        started = time.perf_counter()
         claim = self._exchange(model, self._room(model))
+        if model.held and model.engine is not None:
+            model.engine.charge(time.perf_counter() - started)
         if claim.more and model.name in self._serving and model.may_load():
             # Its jobs stay queued meanwhile, so a slow or fatal load is not held against them.
             self._load(model)
+            # In the same turn, or the next model's load could unload it before it has run.
+            claim = self._exchange(model, self._room(model))
         elif claim.jobs and len(claim.jobs) == len(model.held):
             self._gather(model, waited_s=claim.now - claim.jobs[0][0].created_at)
 

@@ -24,6 +24,11 @@ _QUIET = {
 }
 
 
+def replica_environment(threads: int, gpu_mask: str) -> dict[str, str]:
+    defaults = _QUIET | dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    return defaults | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": gpu_mask}
+
+
 class ReplicaProcess:
     def __init__(
         self,
@@ -52,7 +57,6 @@ class ReplicaProcess:
         self._timeout_s: float | None = None
         self._is_done = False
 
-        environment = _QUIET | dict.fromkeys(_THREAD_VARIABLES, str(threads)) | dict(os.environ)
         ours, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as cells:
             cells.truncate(Watchdog.SIZE)
@@ -60,7 +64,7 @@ class ReplicaProcess:
             fds = (theirs.fileno(), cells.fileno())
             self._popen = subprocess.Popen(
                 python_command("celeriac_workers.replica", *fds),
-                env=environment | {"CUDA_VISIBLE_DEVICES": gpu_mask},
+                env=replica_environment(threads, gpu_mask),
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
                 start_new_session=True,

@@ -93,5 +93,6 @@ end
 
 local more = leased and has_messages(args.model)
 if more and #jobs > 0 then ring(args.model) end
+if leased and not more then call('DEL', key.bell(args.model)) end
 local dropped = call('LPOP', key.dropped(args.replica), CHUNK) or {}
 return reply({ tostring(now), more and 1 or 0, dropped, jobs })
