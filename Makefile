@@ -12,7 +12,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Celeriac needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[all,dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[all,dev]'
 	touch $@
 
 # The tests spend much of their time waiting, so there are more runners than a small machine has cores.

@@ -1,9 +1,7 @@
 """Admission control against its targets: python -m benchmarks.admission [CASE ...]"""
 
-import argparse
 import json
 import statistics
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,9 +9,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.load import closed_loop, open_loop, percentile, post, throughput
-from benchmarks.report import IMAGES, Report
+from benchmarks.report import IMAGES, run_cases
 from benchmarks.workloads import FLAN
-from tests.harness import Stack, eventually
+from tests.harness import eventually
 
 SIMULATED = Path(__file__).parent / "models" / "simulated.py"
 
@@ -233,19 +231,5 @@ def _draw_latencies(axes, title, replies, deadline_s, overload_span):
 CASES = {case.__name__: case for case in (defaults, plan, overload, eta, disconnects, flan)}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--scale", type=float, default=1, help="multiplies each load's duration")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - CASES.keys():
-        parser.error(f"no case is named {', '.join(unknown)}; choose from {', '.join(CASES)}")
-    IMAGES.mkdir(exist_ok=True)
-    with Report() as report:
-        for name in arguments.cases or CASES:
-            with tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
-                CASES[name](report, stack, arguments.scale)
-
-
 if __name__ == "__main__":
-    main()
+    run_cases(__doc__, CASES)

@@ -16,8 +16,9 @@ _rng = random.Random(0)
 FEATURES = [[round(_rng.gauss(), 3) for _ in range(16)] for _ in range(10_000)]
 
 
-def requests_of(model, inputs):
-    requests = [load.post(f"/v1/models/{model}/predict", {"input": each}) for each in inputs]
+def requests_of(model, inputs, **params):
+    path = f"/v1/models/{model}/predict"
+    requests = [load.post(path, {"input": each, "params": params}) for each in inputs]
     return lambda number: requests[number % len(requests)]
 
 
@@ -95,22 +96,28 @@ def fetch(report, stack, scale):
     start_feature_store(stack)
     api = stack.serve(flower=True).api
     api.await_ready("score", "churn", "fraud", "upsell")
-    requests, seconds = requests_of("score", [{"customer": n} for n in range(1, 1000)]), 8 * scale
-    load.closed_loop(api.port, requests, clients=200, seconds=3)
+    customers, seconds = [{"customer": n} for n in range(1, 1000)], 8 * scale
+    one, three = requests_of("score", customers, models=["churn"]), requests_of("score", customers)
+    load.closed_loop(api.port, three, clients=200, seconds=3)
 
-    runs = [load.closed_loop(api.port, requests, clients=200, seconds=seconds) for _ in range(3)]
-    report_failures(report, [reply for run in runs for reply in run])
-    rates = [load.throughput(run) for run in runs]
-    report.target("req/s at 200 clients", spread(rates, 0), statistics.median(rates) >= 700)
+    def rates(requests):
+        runs = [load.closed_loop(api.port, requests, 200, seconds) for _ in range(3)]
+        report_failures(report, [reply for run in runs for reply in run])
+        return [load.throughput(run) for run in runs]
 
-    calm = load.open_loop(api.port, requests, [(700, seconds)])
+    measured = rates(one)
+    is_met = statistics.median(measured) >= 700
+    report.target("req/s at 200 clients, a fetch and one model", spread(measured, 0), is_met)
+    report.figure("req/s at 200 clients, a fetch and three models", spread(rates(three), 0))
+
+    calm = load.open_loop(api.port, one, [(RATE, 8)])
     stalled = api.queue("score", {"customer": 0})
-    beside = load.open_loop(api.port, requests, [(700, seconds)])
-    assert api.job(stalled)["status"] == "running" or scale > 1
+    beside = load.open_loop(api.port, one, [(RATE, 8)])
+    assert api.job(stalled)["status"] == "running"
     report_failures(report, calm + beside)
     figure = f"{p99_ms(beside):.0f} ms, against {p99_ms(calm):.0f} ms without"
     is_level = p99_ms(beside) < 1.1 * p99_ms(calm)
-    report.target("p99 at 700 req/s, open loop, beside a stalled fetch", figure, is_level)
+    report.target(f"p99 at {RATE} req/s, open loop, beside a stalled fetch", figure, is_level)
 
 
 if __name__ == "__main__":

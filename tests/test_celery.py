@@ -149,6 +149,16 @@ def test_a_malformed_message_is_set_aside_and_its_neighbours_run(api, shared_sta
     assert shared_stack.redis.lrange("celeriac:malformed", 0, -1) == [b"[1]", b"\xff not json"]
 
 
+def test_a_message_that_was_sent_twice_runs_once(app, api, shared_stack, gate):
+    api.await_running(api.queue("echo", {"gate": gate.name}))
+    results = [task(app, "echo", "twin").apply_async(task_id="sent-twice") for _ in range(2)]
+    gate.open()
+
+    assert results[0].get(60)["echo"] == "twin"
+    eventually(lambda: api.model("echo")["running"] == api.model("echo")["queued"] == 0)
+    assert shared_stack.inputs_seen("echo").count("twin") == 1
+
+
 def test_a_purged_queue_cancels_its_jobs(app, api, gate):
     api.await_running(api.queue("echo", {"gate": gate.name}))
     job_id = api.queue("echo", "purged")

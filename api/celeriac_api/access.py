@@ -87,7 +87,8 @@ class Keyring:
         with reaching_redis():
             text = await self._store.redis.get(keys.API_KEYS)
             copy = msgspec.json.decode(text, type=list[ApiKey]) if text else None
-            known = stored or copy or self._keys or (copy if stored is None else stored)
+            seen = [each for each in (stored, copy, self._keys) if each is not None]
+            known = stored or max(seen, key=_changes, default=None)
             if known is not None and known != copy:
                 await self._store.run(intake.copy_api_keys(msgspec.json.encode(known)))
         return known
@@ -118,6 +119,11 @@ class RequireKey:
             except CeleriacError as error:
                 app = error_response(error, scope["path"])
         await app(scope, receive, send)
+
+
+def _changes(known: list[ApiKey]) -> int:
+    """Keys are only ever added and revoked, so the later of two readings has more of both."""
+    return len(known) + sum(key.revoked_at is not None for key in known)
 
 
 def caller_of(request: Request) -> Caller:

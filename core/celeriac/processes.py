@@ -47,7 +47,9 @@ def kill_group(process: subprocess.Popen[Any]) -> None:
 
 
 def describe_exit(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    if code < 0:
+        return f"ended on signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
 
 
 def backoff_s(failures: int) -> float:

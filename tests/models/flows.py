@@ -43,6 +43,8 @@ async def obey(run, verb, *args):
             os._exit(1)
         case "reject":
             raise InvalidInput("not this one")
+        case "fail":
+            raise JobFailed(*args)
         case "describe":
             return {"params": run.params, "options": run.options}
     return None

@@ -165,9 +165,8 @@ def test_archived_results_and_old_idempotency_keys_leave_early_when_memory_is_sh
     (old_key,) = stack.redis.keys("celeriac:idempotency:*")
     stack.redis.expire(old_key, 80_000)
     new = submit("new")
-    eventually(lambda: not stack.redis.llen("celeriac:outcomes"))
-    stack.redis.delete("celeriac:archived")  # So that no result can make room.
-    stack.redis.config_set("maxmemory", int(stack.redis.info()["used_memory"] / 0.42))
+    stack.redis.set("ballast", b"x" * 8_000_000)
 
     eventually(lambda: not stack.redis.exists(old_key))
+    stack.redis.config_set("maxmemory", "1gb")
     assert (submit("old") == old, submit("new") == new) == (False, True)

@@ -108,6 +108,7 @@ def test_an_error_names_its_step_and_can_be_caught(api):
     assert output(api, [["try", "echo", {"do": "raise"}]]) == ["model_error"]
     assert "No model is named 'nope'" in api.predict("flow", [["call", "nope", 1]]).json()["detail"]
     assert api.predict("flow", [["reject"]]).json()["detail"] == "not this one"
+    assert api.predict("flow", [["fail", 404, None]]).json()["code"] == "404"
 
 
 def test_a_function_that_is_not_async_fails_to_load_with_the_reason(api):
@@ -224,6 +225,13 @@ def test_compute_leaves_the_loop_free(api, gate):
     assert output(api, []) == []
     gate.open()
     assert api.ended(job_id)["output"] == [True]
+
+
+def test_computations_that_never_end_leave_room_for_later_ones(api, gate):
+    stuck = [["gather", *[["compute", gate.name]] * 40]]
+
+    assert api.predict("hasty", stuck).json()["code"] == "model_timeout"
+    assert output(api, [["compute", "/"]], "hasty") == [True]
 
 
 def test_a_fetch_that_stalls_times_out(api):

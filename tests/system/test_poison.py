@@ -9,6 +9,7 @@ from tests.harness import eventually, is_running
 def serve(shared_stack):
     shared_stack.add_puppet("echo", examples=["warm"])
     shared_stack.add_puppet("hasty", timeout_s=2)
+    shared_stack.add_puppet("paired", timeout_s=2, batch={"max_size": 2, "max_wait_s": 2})
     shared_stack.add_puppet("small", {"fits": 4})
     shared_stack.add_puppet("short", {"one_short": True})
     shared_stack.add_puppet("leaky", max_memory="200MB", batch={"max_size": 1})
@@ -69,6 +70,17 @@ def test_an_input_that_hangs_in_native_code_times_out_alone(api):
 
     assert api.ended(hung)["error"]["code"] == "model_timeout"
     assert [api.ended(job_id)["output"]["echo"] for job_id in others] == [0, 1, 2]
+
+
+def test_a_job_is_not_blamed_for_a_hung_neighbour_that_has_been_canceled(api, shared_stack):
+    innocent = api.queue("paired", 1)
+    api.await_running(innocent)
+    hung = api.queue("paired", {"do": "hang"})
+    eventually(lambda: {"do": "hang"} in shared_stack.inputs_seen("paired"))
+
+    api.post(f"/v1/jobs/{hung}/cancel")
+
+    assert api.ended(innocent)["status"] == "succeeded"
 
 
 def test_a_batch_that_runs_out_of_memory_is_split_and_the_size_remembered(api, gate, shared_stack):

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import celery
 import pytest
 
+from celeriac.store import registry
+from celeriac.store.connection import Store
 from celeriac.store.leases import LEASE_S
 from tests.harness import eventually, is_running
 
@@ -168,6 +170,22 @@ def test_replicas_spread_over_the_inherited_gpu_mask(api, worker, shared_stack, 
     assert {each["CUDA_VISIBLE_DEVICES"] for each in seen} == {"6", "GPU-7f3a"}
     assert {each["device"] for each in seen} == {"cuda"}
     assert {each["imported_by"] for each in seen} == {each["pid"] for each in seen}
+
+
+def test_a_model_that_one_worker_drops_stays_while_another_serves_it(
+    api, worker, shared_stack, gate
+):
+    shared_stack.add_puppet("moved")
+    worker("moved")
+    api.await_ready("moved")
+    api.await_running(api.queue("moved", {"gate": gate.name}))
+    waiting = api.queue("moved", 1)
+
+    Store(shared_stack.redis_url).run(registry.register(removed=["moved"]))
+
+    eventually(lambda: api.replicas("moved"))
+    gate.open()
+    assert api.ended(waiting)["status"] == "succeeded"
 
 
 def test_a_worker_names_a_model_that_its_repository_lacks(api, shared_stack):

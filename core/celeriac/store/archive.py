@@ -1,6 +1,6 @@
 """The log of outcomes that the keeper copies to SQL."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 from celeriac.jobs import Ended, decode_entry
 from celeriac.store import keys
@@ -10,23 +10,34 @@ from celeriac.store.scripts import Call, call
 _MAX_BYTES_AT_ONCE = 8 * 2**20
 
 
-def unarchived(store: Store) -> tuple[list[str], list[tuple[Ended, bytes | None]]]:
-    """The oldest ids in the log, and those of their jobs that no Celery client has forgotten."""
+@dataclass(frozen=True)
+class Unarchived:
+    ids: list[str]
+    jobs: list[tuple[Ended, bytes | None]]
+    """Those that no Celery client has forgotten, each with its message if it failed."""
+    failed: list[str]
+
+
+def unarchived(store: Store) -> Unarchived:
+    """The oldest outcomes in the log."""
     ids = store.run(
         call(
             "unarchived", lambda reply: [id.decode() for id in reply], max_bytes=_MAX_BYTES_AT_ONCE
         )
     )
     if not ids:
-        return [], []
+        return Unarchived([], [], [])
     with reaching_redis():
         stored = store.redis.mget([*map(keys.result, ids), *map(keys.message, ids)])
     jobs = [decode_entry(entry) if entry else None for entry in stored[: len(ids)]]
-    return ids, [
-        (job, message) for job, message in zip(jobs, stored[len(ids) :], strict=True) if job
-    ]
+    messages = stored[len(ids) :]
+    return Unarchived(
+        ids,
+        [(job, message) for job, message in zip(jobs, messages, strict=True) if job],
+        [job_id for job_id, message in zip(ids, messages, strict=True) if message],
+    )
 
 
-def mark_archived(ids: Sequence[str], result_ttl_s: float) -> Call[bool]:
+def mark_archived(batch: Unarchived, result_ttl_s: float) -> Call[bool]:
     """Gives whether there is more to do at once."""
-    return call("mark_archived", bool, ids=ids, ttl_s=result_ttl_s)
+    return call("mark_archived", bool, ids=batch.ids, failed=batch.failed, ttl_s=result_ttl_s)

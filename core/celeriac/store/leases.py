@@ -64,7 +64,7 @@ def exchange(
 
 
 def renew(replicas: Iterable[ReplicaInfo], announce: bool) -> Call[bool]:
-    """Extend leases. Gives False if Redis may have lost the registry."""
+    """Extend leases. Gives False if the worker should register its models again."""
     entries = [{"id": info.id, "info": msgspec.json.encode(info).decode()} for info in replicas]
     return call("renew", bool, lease_s=LEASE_S, replicas=entries, announce=announce)
 

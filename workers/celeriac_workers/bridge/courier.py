@@ -19,7 +19,7 @@ from celeriac_workers.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_PAUSE_S = 0.05
+_PAUSE_S = 0.1
 _LETTERS_AT_ONCE = 100
 _HOLD_S = 8.0
 _MAX_TRIES = 10

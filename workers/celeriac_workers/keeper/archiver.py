@@ -23,10 +23,10 @@ class Archiver:
         """Says whether there is more to do at once."""
         # Of the keeper's duties, only this one makes calls that have no timeout.
         self._heartbeat.beat()
-        ids, jobs = archive.unarchived(self._store)
-        if jobs:
-            self._history.add(jobs)
-        more_to_do = self._store.run(archive.mark_archived(ids, self._settings.result_ttl_s))
+        batch = archive.unarchived(self._store)
+        if batch.jobs:
+            self._history.add(batch.jobs)
+        more_to_do = self._store.run(archive.mark_archived(batch, self._settings.result_ttl_s))
         if time.monotonic() >= self._next_trim:
             self._history.trim(
                 time.time() - self._settings.retention_s, self._settings.history_max_bytes

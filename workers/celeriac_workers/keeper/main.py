@@ -18,8 +18,8 @@ from celeriac_workers.keeper.webhooks import Webhooks
 
 log = logging.getLogger(__name__)
 
-_UPKEEP_EVERY_S = 0.05
-_ARCHIVE_EVERY_S = 0.2
+_UPKEEP_EVERY_S = 0.2
+_ARCHIVE_EVERY_S = 0.25
 _RETRY_S = 0.5
 
 

@@ -29,7 +29,7 @@ _HOLD_S = _TIMEOUT_S + 5
 _MAX_IN_FLIGHT = 500
 _MAX_PER_RECEIVER = 16
 _BUSY_RECEIVER_DELAY_S = 0.5
-_PAUSE_S = 0.05
+_PAUSE_S = 0.2
 
 
 class RefusedAddress(OSError):
@@ -117,6 +117,6 @@ class Webhooks:
                     return None, True
                 return f"it answered {reply.status}", reply.status == 410
         except aiohttp.ClientConnectorError as error:
-            return str(error.os_error), isinstance(error.os_error, RefusedAddress)
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            return str(error.__cause__), isinstance(error.__cause__, RefusedAddress)
+        except Exception as error:  # No receiver may end the keeper.
             return type(error).__name__, isinstance(error, ValueError)

@@ -127,7 +127,7 @@ class HostedPipeline(Hosted):
         while isinstance(error, BaseExceptionGroup):  # As a TaskGroup raises.
             error = error.exceptions[0]
         if isinstance(error, JobFailed):
-            return failed(job_id, error.code, error.message, self.version)
+            return failed(job_id, str(error.code), str(error.message), self.version)
         cause = error if isinstance(error, Exception) else RuntimeError(f"it raised {error!r}")
         return outcome_of(Failure(job_id, cause), self.version, has_canvas=False)
 

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
@@ -12,6 +14,8 @@ from celeriac.desk.desk import Desk
 from celeriac_workers.pipelines.steps import Steps
 
 T = TypeVar("T")
+
+_computing = asyncio.Semaphore(32)
 
 
 class Clock:
@@ -88,4 +92,10 @@ class Run:
 
     async def compute(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call a function in a thread, so that the other runs go on meanwhile."""
-        return await asyncio.to_thread(function, *args, **kwargs)
+        async with _computing:
+            # Its own thread: a call that never returns would keep its place in a shared pool.
+            thread, call = ThreadPoolExecutor(1), partial(function, *args, **kwargs)
+            try:
+                return await asyncio.get_running_loop().run_in_executor(thread, call)
+            finally:
+                thread.shutdown(wait=False)

@@ -131,7 +131,7 @@ class Batcher(Engine):
         if is_out_of_memory(error):
             # It was this input, not the size of its batch.
             self._max_rows = self._max_rows_at_join
-        if is_deliberate or is_first_trouble:
+        if is_deliberate or is_first_trouble or not self._predictor.can_break_process:
             return [Failure(call[0].id, error)]
         self._unconfirmed.append(Failure(call[0].id, error))
         return []

@@ -39,7 +39,7 @@ def load_model(manifest: Manifest, folder: Path, device: str) -> Loaded:
             module = importlib.import_module(
                 f"celeriac_workers.runtimes.{manifest.runtime.replace('-', '_')}"
             )
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             extra = _EXTRAS.get(manifest.runtime, "transformers")
             raise ConfigError(
                 f"The {manifest.runtime} runtime needs {error.name}. From Celeriac's folder, run: "

@@ -133,7 +133,8 @@ class Replica:
             self._exchange(model, model.room())
 
     def _step(self, model: HostedModel) -> None:
-        self._watchdog.arm(model.manifest.timeout_s)
+        only_job = next(iter(model.held)) if len(model.held) == 1 else ""
+        self._watchdog.arm(model.manifest.timeout_s, only_job)
         ended = model.step()
         self._watchdog.disarm()
         self._finish(model, ended)

@@ -59,7 +59,10 @@ def outcome_of(result: Result, version: str | None, has_canvas: bool) -> Outcome
 
 def failed(job_id: str, code: str, message: str, version: str | None = None) -> Outcome:
     return Outcome(
-        job_id, "failed", error=JobError(code, _printable(message)), model_version=version
+        job_id,
+        "failed",
+        error=JobError(_printable(code), _printable(message)),
+        model_version=version,
     )
 
 

@@ -64,6 +64,9 @@ class Predictor(ABC):
     examples: Sequence[Any] = ()
     """Inputs for warm-up and planning, used when the manifest has none."""
 
+    can_break_process = True
+    """Whether one input's failure may make later calls fail too, as on a GPU."""
+
     def rows(self, input: Any) -> int:
         """How much of `batch.max_size` this input takes. Never raises."""
         return 1

@@ -94,6 +94,8 @@ def _cast(cells: Any, type: Any, what: str) -> Any:
 
 
 class Pyfunc(MergingPredictor):
+    can_break_process = False
+
     def __init__(self, model: Any, layout: Layout) -> None:
         self._model = model
         inputs = _describe(model.metadata.get_input_schema(), "input-0")

@@ -47,6 +47,8 @@ NUMERIC_MODULES = (
 
 
 class Estimator(MergingPredictor):
+    can_break_process = False
+
     def __init__(self, estimator: Any) -> None:
         self._estimator = estimator
         self._methods = [method for method in METHODS if hasattr(estimator, method)]

@@ -25,7 +25,7 @@ from celeriac_workers.worker.process import ReplicaProcess
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 0.025
+_TICK_S = 0.05
 _RELOAD_EVERY_S = 1.0
 _MAX_UNSENT_EVENTS = 10_000
 # The models that a run waits for may be stopping too. A run that is handed back keeps its steps.
@@ -186,7 +186,7 @@ class Supervisor(threading.Thread):
             self._outage.end()
         except StoreUnavailable as error:
             self._outage.begin(error)
-            self._next_tick = time.monotonic() + 4 * _TICK_S
+            self._next_tick = time.monotonic() + 2 * _TICK_S
 
     def _release_exited(self) -> None:
         while self._exits:

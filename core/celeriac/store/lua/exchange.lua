@@ -35,7 +35,10 @@ local function pop(order)
   end
 end
 
+-- Records are saved once the batch's size is known, so they don't yet show what was just taken.
+local is_taken = {}
 local function take(claimed, job, message)
+  is_taken[job.id] = true
   stop_waiting(job)
   start_running(job, message, args.replica)
   table.insert(claimed, { job, message })
@@ -55,7 +58,7 @@ local function claim()
   for _ = 1, args.room > 0 and args.room + CHUNK or 0 do
     local message, level = pop(ORDER_AT_TURN[(turn + #claimed) % TURNS] or STRICT)
     if not message then break end
-    local job = job_of(message, args.model, level)
+    local job = job_of(message, args.model, level, is_taken)
     if job and is_overdue(job) then
       finish(job, { status = 'expired', error = EXPIRED }, message)
     elseif job and job.suspect and args.holding + #claimed > 0 then

@@ -69,11 +69,17 @@ for _, model in ipairs(call('HKEYS', key.models)) do
   end
 end
 
+-- Its worker is about to register it again.
+local function is_still_served(model)
+  for _, info in ipairs(call('HVALS', key.replicas)) do
+    if cjson.decode(info).models[model] then return true end
+  end
+end
+
 for _, model in ipairs(call('SMEMBERS', key.removed)) do
-  local error = { code = 'unknown_model', message = 'The model ' .. model .. ' was removed.' }
-  local _, more = drain(model, 'failed', error)
-  if more then return reply(1) end
-  if call('EXISTS', key.running(model)) == 0 then
+  local is_gone = not is_still_served(model)
+  if is_gone and select(2, drain(model, 'failed', removal_of(model))) then return reply(1) end
+  if is_gone and call('EXISTS', key.running(model)) == 0 then
     call('SREM', key.removed, model)
     call('DEL', key.totals(model), key.bell(model), key.tally(model), key.tally(model, 'newer'),
       key.tally(model, 'older'))

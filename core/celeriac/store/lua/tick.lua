@@ -16,7 +16,11 @@ local ready = due_by_now(key.countdowns, CHUNK)
 for _, id in ipairs(ready) do
   call('ZREM', key.countdowns, id)
   local job, message = load_job(id), call('GET', key.message(id))
-  if job and message then start_waiting(job, message, 'RPUSH') end
+  if job and not spec_of(job.model) then
+    interrupt(job, 'failed', removal_of(job.model))
+  elseif job and message then
+    start_waiting(job, message, 'RPUSH')
+  end
 end
 
 for _, replica in ipairs(args.reap and due_by_now(key.leases, CHUNK) or {}) do

@@ -7,6 +7,10 @@ local CANCELED = { code = 'canceled', message = 'The job was canceled.' }
 local EXPIRED = { code = 'expired', message = 'The deadline passed before the job was done.' }
 local ABANDONED = { code = 'canceled', message = 'The run that this step belongs to has ended.' }
 
+local function removal_of(model)
+  return { code = 'unknown_model', message = 'The model ' .. model .. ' was removed.' }
+end
+
 local today
 local function iso_now()
   if not today then
@@ -120,9 +124,10 @@ function interrupt(job, status, error)
 end
 
 -- The live job of a message just taken off a list, or nil if there is nothing to run.
-local function job_of(message, model, level)
+local function job_of(message, model, level, is_taken)
   local id = id_of(message)
   if not id then return set_aside(message) end
+  if is_taken[id] then return end
   local job = load_job(id)
   if job and not (job.nested and call('SISMEMBER', key.marks(model, level), id) == 1) then
     -- Anything else is a second copy, as a chain that was continued twice sends.
@@ -147,7 +152,7 @@ local function drain(model, status, error)
   for level = HIGH, LOWEST do
     for _, message in ipairs(budget > 0 and call('RPOP', key.queue(model, level), budget) or {}) do
       budget = budget - 1
-      local job = job_of(message, model, level)
+      local job = job_of(message, model, level, {})
       if job then
         finish(job, { status = status, error = error }, message)
         ended = ended + 1

@@ -3,6 +3,8 @@
 
 local HIGH, NORMAL, LOW, LOWEST = 1, 2, 3, 4
 local LIST_SUFFIX = { '', '\006\0223', '\006\0226', '\006\0229' }
+-- Lua formats every number as a float, which is slow enough to matter once for each job.
+local LEVEL = { '1', '2', '3', '4' }
 
 local key = {
   format = 'celeriac:format', -- string: the format version; for ever
@@ -26,9 +28,9 @@ local key = {
 -- list: kombu's queue of Celery messages at one of its four priorities. Consumed from the right.
 function key.queue(model, level) return 'model.' .. model .. LIST_SUFFIX[level] end
 -- sorted set: queued job -> creation time. Gives positions without searching the list.
-function key.waiting(model, level) return 'celeriac:waiting:' .. model .. ':' .. level end
+function key.waiting(model, level) return 'celeriac:waiting:' .. model .. ':' .. LEVEL[level] end
 -- set: jobs whose message in the list is no longer wanted; until the message is gone.
-function key.marks(model, level) return 'celeriac:marks:' .. model .. ':' .. level end
+function key.marks(model, level) return 'celeriac:marks:' .. model .. ':' .. LEVEL[level] end
 -- hash: level -> bytes waiting, and 'turn' -> jobs claimed; until the model is removed.
 function key.totals(model) return 'celeriac:totals:' .. model end
 -- hashes: replica -> jobs that it holds, and -> when it last claimed; while it holds any.

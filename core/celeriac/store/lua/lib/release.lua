@@ -15,7 +15,8 @@ local function accuse(job, blame, is_culprit)
 end
 
 -- Puts a replica's jobs back at the front, except those in the set `keep`. With `blame` (an
--- error) they will be claimed alone, and the `culprit`, or one that was alone, gets a strike.
+-- error) they will be claimed alone. A strike goes to the `culprit`, whose call alone was running,
+-- or to a job that was alone when its process crashed.
 -- Returns the records of the jobs that failed.
 local function hand_back(replica, keep, blame, culprit)
   local held, ids, messages, failed = call('HGETALL', key.held(replica)), {}, {}, {}
@@ -27,8 +28,9 @@ local function hand_back(replica, keep, blame, culprit)
 
   for _, id in ipairs(ids) do
     local job = load_job(id) -- A run that failed just now has taken its steps with it.
-    local was_alone = job and #ids == 1 and job.batch_size == 1
-    if job and blame and accuse(job, blame, was_alone or id == culprit) then
+    local crashed_alone = job and blame and blame.code == 'model_crashed'
+      and #ids == 1 and job.batch_size == 1
+    if job and blame and accuse(job, blame, crashed_alone or id == culprit) then
       finish(job, { status = 'failed', error = blame })
       table.insert(failed, cjson.encode(job))
     elseif job then

@@ -3,6 +3,8 @@
 -- A longer entry is announced by its id alone, to spare the subscribers' output buffers.
 local MAX_WAKE_BYTES = 16384
 
+local PER_LOG = 4 / math.log(2)
+
 local wakes, tallies = {}, {}
 
 local function wake(listener, id, entry)
@@ -17,8 +19,8 @@ end
 
 -- Bucket n of a histogram ends at 2^(n/4). Times are in milliseconds, and sums in thousandths.
 local function observe(model, histogram, value)
-  local bucket = value <= 1 and 0 or math.ceil(4 * math.log(value) / math.log(2) - 1e-9)
-  count(model, histogram .. ':' .. bucket)
+  local bucket = value <= 1 and 0 or math.log(value) * PER_LOG + 0.999999
+  count(model, string.format('%s:%d', histogram, bucket))
   count(model, histogram .. ':sum', math.max(0, value) * 1000)
 end
 
