@@ -165,7 +165,8 @@ def test_archived_results_and_old_idempotency_keys_leave_early_when_memory_is_sh
     (old_key,) = stack.redis.keys("celeriac:idempotency:*")
     stack.redis.expire(old_key, 80_000)
     new = submit("new")
-    stack.redis.set("ballast", b"x" * 8_000_000)
+    for n in range(40):
+        stack.redis.set(f"ballast {n}", b"x" * 200_000)
 
     eventually(lambda: not stack.redis.exists(old_key))
     stack.redis.config_set("maxmemory", "1gb")
