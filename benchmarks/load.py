@@ -1,6 +1,7 @@
 """HTTP load on loopback. It shares cores with the server, so it speaks HTTP at little cost."""
 
 import asyncio
+import gc
 import itertools
 import json
 import math
@@ -116,7 +117,7 @@ def closed_loop(port, request_for, clients, seconds=math.inf, count=math.inf):
         pool.close()
         return replies
 
-    return uvloop.run(run())
+    return _uncollected(run())
 
 
 def open_loop(port, request_for, phases, seed=0, patience_s=_PATIENCE_S):
@@ -143,7 +144,16 @@ def open_loop(port, request_for, phases, seed=0, patience_s=_PATIENCE_S):
         pool.close()
         return replies
 
-    return uvloop.run(run())
+    return _uncollected(run())
+
+
+def _uncollected(coroutine):
+    """A pause of this process's collector would count as the server's latency."""
+    gc.disable()
+    try:
+        return uvloop.run(coroutine)
+    finally:
+        gc.enable()
 
 
 def _arrivals(phases, rng):

@@ -14,6 +14,8 @@ from celeriac.fleet import ModelSpec
 
 # For what no replica measures: the way through the gateway, and the reply.
 _BASE_MARGIN = 0.15
+# A generator's job takes many steps, whose errors mostly cancel out.
+_GENERATOR_MARGIN_SHARE = 0.45
 # Jobs whose lengths vary by this share of their mean end at scattered times.
 _WAVELESS_VARIATION = 0.3
 _MAX_COUNT = 8**8
@@ -38,7 +40,8 @@ def allowance(
     level: int | None = None,
 ) -> Allowance:
     cost = supply.cost
-    budget_s = deadline_s / (1 + _BASE_MARGIN + cost.spread) - cost.gather_s
+    margin = (_BASE_MARGIN + cost.spread) * (_GENERATOR_MARGIN_SHARE if cost.steps > 1 else 1)
+    budget_s = deadline_s / (1 + margin) - cost.gather_s
     if cost.continuous:
         return _generator_allowance(supply, backlog, budget_s, cost.most_steps(step_limit), level)
 

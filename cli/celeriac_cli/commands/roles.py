@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 SUPERVISED = "CELERIAC_SUPERVISED"
 """Set by `serve` for its children, which must not outlive it."""
+# On a shared machine, bursts of work that no caller waits for would set the tail latency.
+_BACKGROUND_NICENESS = 10
 
 
 def serve(
@@ -129,6 +131,7 @@ def keeper(
     settings = _begin("keeper", state_dir=state_dir, redis_url=redis_url, database_url=database_url)
     from celeriac_workers.keeper.main import run_keeper
 
+    os.nice(_BACKGROUND_NICENESS)
     run_keeper(settings)
 
 
@@ -153,6 +156,7 @@ def flower(
     from celeriac_workers.bridge.roles import run_flower
 
     listen(settings.host, settings.flower_http_port, "--flower-port").close()
+    os.nice(_BACKGROUND_NICENESS)
     run_flower(settings)
 
 

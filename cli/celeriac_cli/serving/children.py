@@ -24,9 +24,9 @@ class Child:
         self._start()
 
     def _start(self) -> None:
-        # In a session of its own, Ctrl-C reaches only `serve`, which stops the children in order.
+        # In a process group of its own, Ctrl-C reaches only `serve`, which stops the children in order.
         self._process = subprocess.Popen(
-            self._command, stdin=subprocess.DEVNULL, start_new_session=True, **self._popen_options
+            self._command, stdin=subprocess.DEVNULL, process_group=0, **self._popen_options
         )
         self._started_at, self._restart_at = time.monotonic(), None
 

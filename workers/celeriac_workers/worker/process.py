@@ -67,7 +67,7 @@ class ReplicaProcess:
                 env=replica_environment(threads, gpu_mask),
                 stdin=subprocess.DEVNULL,
                 pass_fds=fds,
-                start_new_session=True,
+                process_group=0,
             )
         self.pid = self._popen.pid
         self.link: Link[Report] = Link(ours, Report)
