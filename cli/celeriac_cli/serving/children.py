@@ -24,7 +24,7 @@ class Child:
         self._start()
 
     def _start(self) -> None:
-        # In a process group of its own, Ctrl-C reaches only `serve`, which stops the children in order.
+        # Its own process group, so Ctrl-C reaches only `serve`, which stops the children in order.
         self._process = subprocess.Popen(
             self._command, stdin=subprocess.DEVNULL, process_group=0, **self._popen_options
         )
