@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The install compiles nothing, so each process would compile torch again without a cache.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run install test test-gpu lint check-deploy bench
 

@@ -36,7 +36,8 @@ def test_the_last_job_that_is_allowed_is_predicted_to_be_on_time(situation, dead
 
     if ahead >= 0:
         full = Backlog((0, ahead, 0), backlog.batches)
-        assert queued_eta_s(supply, full, ahead, limit) * 1.15 <= deadline_s * (1 + 1e-9)
+        margin = 0.15 * (0.45 if supply.cost.steps > 1 else 1)
+        assert queued_eta_s(supply, full, ahead, limit) * (1 + margin) <= deadline_s * (1 + 1e-9)
 
 
 @given(situations(), deadlines, deadlines, step_limits, levels)

@@ -18,7 +18,7 @@ def test_the_readme_leads_to_a_summary(stack):
     port = free_port()
     ports = {"CELERIAC_HTTP_PORT": str(port), "CELERIAC_FLOWER_HTTP_PORT": str(free_port())}
 
-    make = stack.start("make", [*start.split(), "-C", ROOT], MAKEFLAGS="", **ports)
+    make = stack.start("make", [*start.split(), "-C", ROOT], MAKEFLAGS="", ARGS="", **ports)
 
     printed = eventually(lambda: re.search(r"Celeriac is up.*(curl .*)\n", make.log(), re.S), 240)
     for command in (ask.replace(":8000", f":{port}"), printed[1]):
