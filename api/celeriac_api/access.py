@@ -15,7 +15,7 @@ from celeriac.settings import Settings
 from celeriac.sql.api_keys import REFRESH_EVERY_S, ApiKey, all_keys, digest_of
 from celeriac.sql.database import Database
 from celeriac.store import intake, keys
-from celeriac.store.connection import AsyncStore, reaching_redis
+from celeriac.store.connection import AsyncStore
 from celeriac_api.problems import error_response
 
 log = logging.getLogger(__name__)
@@ -84,13 +84,12 @@ class Keyring:
 
     async def _agree_with_copy(self, stored: list[ApiKey] | None) -> list[ApiKey] | None:
         """Redis's copy stands in for a database that is down, or that has lost its keys."""
-        with reaching_redis():
-            text = await self._store.redis.get(keys.API_KEYS)
-            copy = msgspec.json.decode(text, type=list[ApiKey]) if text else None
-            seen = [each for each in (stored, copy, self._keys) if each is not None]
-            known = stored or max(seen, key=_changes, default=None)
-            if known is not None and known != copy:
-                await self._store.run(intake.copy_api_keys(msgspec.json.encode(known)))
+        text = await self._store.command("GET", keys.API_KEYS)
+        copy = msgspec.json.decode(text, type=list[ApiKey]) if text else None
+        seen = [each for each in (stored, copy, self._keys) if each is not None]
+        known = stored or max(seen, key=_changes, default=None)
+        if known is not None and known != copy:
+            await self._store.run(intake.copy_api_keys(msgspec.json.encode(known)))
         return known
 
     def _use(self, known: list[ApiKey] | None) -> None:

@@ -44,7 +44,8 @@ class Outage:
 
     def begin(self, error: BaseException) -> None:
         if not self.is_on:
-            cause = str(error.__cause__ or error).partition("\n")[0]
+            root = error.__cause__ or error
+            cause = str(root).partition("\n")[0] or type(root).__name__
             self._log.warning(
                 "%s is unavailable, and will be tried again: %s", self._subject, cause
             )

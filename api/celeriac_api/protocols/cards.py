@@ -12,7 +12,6 @@ from celeriac.desk.desk import Desk
 from celeriac.errors import CeleriacError, UnknownModel
 from celeriac.repository import Listing
 from celeriac.store import keys
-from celeriac.store.connection import reaching_redis
 from celeriac_api.gateway import gateway_of
 
 TABULAR = frozenset({"sklearn", "mlflow", "onnx"})
@@ -100,13 +99,12 @@ def _shelf(_: Desk) -> dict[str, tuple[float, Card]]:
 
 
 async def _read(desk: Desk, name: str) -> Card:
-    with reaching_redis():
-        reads = desk.store.redis.pipeline(transaction=False)
-        listed, signed = await reads.hget(keys.MODELS, name).hget(keys.SIGNATURES, name).execute()
+    listed = await desk.store.command("HGET", keys.MODELS, name)
     if listed is None:
         _shelf(desk).pop(name, None)
         raise UnknownModel(name)
     listing = msgspec.json.decode(listed, type=Listing)
+    signed = await desk.store.command("HGET", keys.SIGNATURES, name)
     signature = msgspec.json.decode(signed, type=Signature) if signed else None
     card = Card(listing, _BUILT_IN.get(listing.runtime, signature))
     _shelf(desk)[name] = time.monotonic(), card

@@ -11,7 +11,6 @@ from celeriac.errors import InvalidRequest
 from celeriac.jobs import Job, document
 from celeriac.manifest import NAME_PATTERN
 from celeriac.store import keys
-from celeriac.store.connection import reaching_redis
 from celeriac_api import openapi
 from celeriac_api.access import caller_of
 from celeriac_api.answers import JobPage, json_response
@@ -69,8 +68,7 @@ async def retry_job(request: Request) -> Response:
         raise InvalidRequest(
             f"Only failed jobs keep their input. This one's status is {old.status}."
         )
-    with reaching_redis():
-        message = await gateway.desk.store.redis.get(keys.message(old.id))
+    message = await gateway.desk.store.command("GET", keys.message(old.id))
     task = messages.decode(
         message or await asyncio.to_thread(gateway.history.message, old.id) or b""
     )

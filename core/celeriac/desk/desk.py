@@ -24,7 +24,7 @@ from celeriac.eta import queued_eta_s, running_eta_s
 from celeriac.fleet import Fleet, ModelSpec
 from celeriac.jobs import Ended, Job, document
 from celeriac.store import intake, keys, registry
-from celeriac.store.connection import AsyncStore, reaching_redis
+from celeriac.store.connection import AsyncStore
 from celeriac.store.intake import Live, Place, Query, Ticket, Verdict
 
 _SURVEY_EVERY_S = 0.25
@@ -61,7 +61,7 @@ class Desk:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=1)
-            await self.store.redis.aclose()
+            await self.store.close()
 
     def release_waiters(self) -> None:
         """End every wait, now and from now on. The jobs go on."""
@@ -197,10 +197,9 @@ class Desk:
 
     async def _store_message(self, job_id: str, message: str) -> bool:
         try:
-            with reaching_redis():
-                await self.store.redis.set(
-                    keys.message(job_id), message, ex=_UNADMITTED_MESSAGE_TTL_S, nx=True
-                )
+            await self.store.command(
+                "SET", keys.message(job_id), message, "EX", _UNADMITTED_MESSAGE_TTL_S, "NX"
+            )
         except OutOfMemoryError:
             return False
         return True

@@ -54,7 +54,7 @@ class Listener:
         while True:
             try:
                 with reaching_redis():
-                    async with self._store.redis.pubsub() as subscription:
+                    async with self._store.subscription() as subscription:
                         await subscription.subscribe(keys.FLEET_CHANGED, keys.wake(self.name))
                         await self._listen(subscription)
             except StoreUnavailable as error:

@@ -1,5 +1,6 @@
 """Connections to Redis, for threads and for event loops."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterator
@@ -21,8 +22,9 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _MIN_REDIS_VERSION = 7
-_MAX_ASYNC_CONNECTIONS = 4
-_OPTIONS: dict[str, Any] = {"protocol": 2, "socket_connect_timeout": 2, "socket_timeout": 5}
+_MAX_ASYNC_CONNECTIONS = 3
+_TIMEOUT_S = 5
+_OPTIONS: dict[str, Any] = {"protocol": 2, "socket_connect_timeout": 2}
 
 
 @contextmanager
@@ -30,7 +32,12 @@ def reaching_redis() -> Iterator[None]:
     """Turn every way in which Redis can be out of service into `StoreUnavailable`."""
     try:
         yield
-    except (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError) as error:
+    except (
+        exceptions.ConnectionError,
+        exceptions.ReadOnlyError,
+        exceptions.TimeoutError,
+        TimeoutError,
+    ) as error:
         raise StoreUnavailable from error
     except exceptions.ResponseError as error:
         if str(error).startswith(("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN")):
@@ -42,7 +49,7 @@ class Store:
     """Runs calls once: a repeat after a lost reply could admit or claim twice."""
 
     def __init__(self, url: str) -> None:
-        self.redis: Any = redis.Redis.from_url(url, **_OPTIONS)
+        self.redis: Any = redis.Redis.from_url(url, socket_timeout=_TIMEOUT_S, **_OPTIONS)
 
     def run(self, call: Call[T]) -> T:
         with reaching_redis():
@@ -82,21 +89,47 @@ class Store:
 
 
 class AsyncStore:
-    """`Store` for an event loop, on a fixed number of connections."""
+    """`Store` for an event loop, on a fixed number of connections.
+
+    It uses them directly, as the client's locks, timers and tasks cost more than a round trip.
+    """
 
     def __init__(self, url: str) -> None:
-        pool = redis.asyncio.BlockingConnectionPool.from_url(
-            url, max_connections=_MAX_ASYNC_CONNECTIONS, timeout=5, **_OPTIONS
+        self._subscriber: Any = redis.asyncio.from_url(url, socket_timeout=_TIMEOUT_S, **_OPTIONS)
+        self._pool: Any = redis.asyncio.ConnectionPool.from_url(
+            url, socket_timeout=None, **_OPTIONS
         )
-        self.redis: Any = redis.asyncio.Redis.from_pool(pool)
+        self._connections = [self._pool.make_connection() for _ in range(_MAX_ASYNC_CONNECTIONS)]
+        self._idle: asyncio.LifoQueue[Any] = asyncio.LifoQueue()
+        for connection in self._connections:
+            self._idle.put_nowait(connection)
 
     async def run(self, call: Call[T]) -> T:
-        with reaching_redis():
-            try:
-                reply = await self.redis.execute_command("EVALSHA", call.script.sha, 0, call.args)
-            except exceptions.NoScriptError:
-                reply = await self.redis.execute_command("EVAL", call.script.source, 0, call.args)
+        try:
+            reply = await self.command("EVALSHA", call.script.sha, 0, call.args)
+        except exceptions.NoScriptError:
+            reply = await self.command("EVAL", call.script.source, 0, call.args)
         return call.decode(reply)
+
+    async def command(self, *words: str | bytes | float) -> Any:
+        with reaching_redis():
+            async with asyncio.timeout(_TIMEOUT_S):
+                connection = await self._idle.get()
+                try:
+                    await self._pool.ensure_connection(connection)
+                    # A call that is cut short closes the connection, so no reply goes astray.
+                    await connection.send_command(*words)
+                    return await connection.read_response()
+                finally:
+                    self._idle.put_nowait(connection)
+
+    def subscription(self) -> Any:
+        return self._subscriber.pubsub()
+
+    async def close(self) -> None:
+        await self._subscriber.aclose()
+        for connection in self._connections:
+            await connection.disconnect(nowait=True)
 
 
 def await_redis(store: Store) -> None:

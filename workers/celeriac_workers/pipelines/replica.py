@@ -10,7 +10,7 @@ from celeriac.errors import StoreUnavailable
 from celeriac.jobs import Record
 from celeriac.processes import allow_many_connections, calm_collector
 from celeriac.store import keys, leases
-from celeriac.store.connection import AsyncStore, reaching_redis
+from celeriac.store.connection import AsyncStore
 from celeriac.store.leases import Claim, Outcome
 from celeriac_workers.pipelines.hosted import HostedPipeline
 from celeriac_workers.pipelines.watch import LoopWatch
@@ -116,11 +116,8 @@ class PipelineReplica:
         del self._unsettled[: len(outcomes)]
         for index, (record, _) in enumerate(claim.jobs):
             if record.stored and not record.stock:
-                with reaching_redis():
-                    claim.jobs[index] = (
-                        record,
-                        await self._store.redis.get(keys.message(record.id)) or b"",
-                    )
+                message = await self._store.command("GET", keys.message(record.id))
+                claim.jobs[index] = record, message or b""
         return claim
 
     def _end(self, record: Record, outcome: Outcome) -> None:
@@ -133,9 +130,8 @@ class PipelineReplica:
         while True:
             await self._has_room.wait()
             try:
-                with reaching_redis():
-                    if await self._store.redis.blpop([bell], _BELL_WAIT_S):
-                        self._is_due.set()
+                if await self._store.command("BLPOP", bell, _BELL_WAIT_S):
+                    self._is_due.set()
             except StoreUnavailable:
                 await asyncio.sleep(_CHORES_EVERY_S)
 
