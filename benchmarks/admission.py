@@ -121,8 +121,11 @@ def disconnects(report, stack, scale):
     with _serving(report, stack, simulated=1) as api:
 
         def rate_and_p99():
-            replies = closed_loop(api.port, lambda _: _predict(), 48, seconds=6 * scale)
-            return throughput(replies), percentile([reply.latency_s for reply in replies], 0.99)
+            clients = 48
+            replies = closed_loop(api.port, lambda _: _predict(), clients, seconds=6 * scale)
+            # The opening burst splits into two batches or three, by chance.
+            steady = [reply.latency_s for reply in replies if reply.number >= clients]
+            return throughput(replies), percentile(steady, 0.99)
 
         def callers(rate, **options):
             return open_loop(api.port, lambda _: _predict(), [(rate, 10 * scale)], **options)
