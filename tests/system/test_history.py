@@ -153,7 +153,12 @@ def test_archived_results_and_old_idempotency_keys_leave_early_when_memory_is_sh
     api = stack.serve().api
     stack.redis.config_set("maxmemory", "20mb")
 
-    jobs = [api.predict("echo", f"{n}" * 200_000).raise_for_status().json() for n in range(40)]
+    # Together the results would fill Redis. They come a few at a time, because a result can only
+    # leave once it is in SQL, and a burst that outruns the keeper is rightly refused.
+    jobs = []
+    for letter in "abcdefghij":
+        jobs += [api.predict("echo", letter * 400_000).raise_for_status().json() for _ in range(4)]
+        eventually(lambda: not stack.redis.exists("celeriac:outcomes"))
 
     assert has_left_redis(stack, jobs[0]["id"])
     assert api.job(jobs[0]["id"]) == jobs[0]
