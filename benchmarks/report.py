@@ -5,6 +5,7 @@ import platform
 import statistics
 import sys
 import tempfile
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -69,7 +70,15 @@ def run_cases(description, cases):
                 cases[name](report, stack, arguments.scale)
 
 
+def across_tree(process, read):
+    """What `read` gives for a process and for all that it started."""
+    readings = [read(psutil.Process(process.pid))]
+    for each in process.descendants():
+        with suppress(psutil.NoSuchProcess):  # Redis forks briefly to rewrite its log.
+            readings.append(read(each))
+    return readings
+
+
 def pss_mib(process):
     """The memory of a process and all that it started, with shared pages counted once."""
-    tree = [psutil.Process(process.pid), *process.descendants()]
-    return sum(each.memory_full_info().pss for each in tree) / 2**20
+    return sum(across_tree(process, lambda each: each.memory_full_info().pss)) / 2**20
