@@ -72,7 +72,7 @@ class Queue:
     def cost(self, operation):
         """The commands of `REPEATS` calls, and the median time of one inside Redis."""
         self.store.run(leases.renew([REPLICA], announce=False))
-        operation(self)  # The first call may have to send its script.
+        operation(self)  # The first claim has nothing to settle.
         commands, times_us = Counter(), []
         for _ in range(REPEATS):
             self.store.redis.config_resetstat()
@@ -80,7 +80,7 @@ class Queue:
             stats = self.store.redis.info("commandstats")
             del stats["cmdstat_config|resetstat"]
             commands += {name.removeprefix("cmdstat_"): it["calls"] for name, it in stats.items()}
-            times_us.append(stats["cmdstat_evalsha"]["usec"])
+            times_us.append(stats["cmdstat_fcall"]["usec"])
         return commands, statistics.median(times_us)
 
     def _used_bytes(self):

@@ -79,7 +79,7 @@ def main():
             ("always", "no"), _JOBS_BY_BATCH_SIZE.items()
         ):
             stack.redis.config_set("appendfsync", fsync)
-            # Loads the scripts, and lets the connections' buffers grow.
+            # Lets the connections' buffers grow.
             one_round(stack, api.port, models[size], count // 10, idle)
             rounds = [one_round(stack, api.port, models[size], count, idle) for _ in range(_ROUNDS)]
             batches, cpus_s, logs, results = zip(*rounds, strict=True)

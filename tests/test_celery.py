@@ -53,7 +53,9 @@ def test_a_stock_client_gets_the_output_and_the_job_is_known_over_http(app, api)
     )
 
     assert result.get(60) == {"echo": "hi", "params": {"n": 1}, "edition": None}
-    assert api.job(result.id)["output"]["echo"] == "hi"
+    job = api.job(result.id)
+    assert job["output"]["echo"] == "hi"
+    assert abs(result.date_done - datetime.fromisoformat(job["finished_at"])).total_seconds() < 1e-3
 
 
 def test_async_result_follows_an_http_job(app, api):

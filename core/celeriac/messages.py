@@ -13,15 +13,6 @@ from celeriac.jobs import NULL
 _CELERY_PRIORITY = {1: 0, 2: 3, 3: 6}
 _USAGE = 'A model\'s task takes args=[input] and kwargs={"params": {...}}, serialized as JSON.'
 
-# The id comes first so that the claim script finds it without parsing the rest.
-_ENVELOPE = (
-    '{"headers":{"id":"%(id)s","task":"%(task)s","lang":"py","root_id":"%(id)s"},'
-    '"properties":{"correlation_id":"%(id)s","delivery_tag":"%(id)s","delivery_mode":2,'
-    '"priority":%(priority)d,"body_encoding":"base64",'
-    '"delivery_info":{"exchange":"","routing_key":"%(task)s"}},'
-    '"content-type":"application/json","content-encoding":"utf-8","body":"%(body)s"}'
-)
-
 
 @dataclass(slots=True)
 class Task:
@@ -67,13 +58,16 @@ def encode(
     input: msgspec.Raw = NULL,
     params: dict[str, Any] | None = None,
 ) -> str:
-    body = msgspec.json.encode(([input], {"params": params or {}}, {}))
-    return _ENVELOPE % {
-        "id": job_id,
-        "task": task_name(model),
-        "priority": _CELERY_PRIORITY[level],
-        "body": base64.b64encode(body).decode(),
-    }
+    task = task_name(model)
+    body = base64.b64encode(msgspec.json.encode(([input], {"params": params or {}}, {}))).decode()
+    # The id comes first so that the claim script finds it without parsing the rest.
+    return (
+        f'{{"headers":{{"id":"{job_id}","task":"{task}","lang":"py","root_id":"{job_id}"}},'
+        f'"properties":{{"correlation_id":"{job_id}","delivery_tag":"{job_id}","delivery_mode":2,'
+        f'"priority":{_CELERY_PRIORITY[level]},"body_encoding":"base64",'
+        f'"delivery_info":{{"exchange":"","routing_key":"{task}"}}}},'
+        f'"content-type":"application/json","content-encoding":"utf-8","body":"{body}"}}'
+    )
 
 
 def decode(message: bytes) -> Task:

@@ -61,6 +61,26 @@ def test_gateways_and_workers_register_their_models_again_in_an_emptied_redis(st
     assert api.predict("served", 1).status_code == 200
 
 
+def test_a_full_redis_that_lacks_the_library_still_gives_up_its_jobs(stack, gate):
+    stack.add_puppet("echo")
+    stack.start_redis()
+    stack.worker()
+    api = stack.gateway().api
+    api.await_running(api.queue("echo", {"gate": gate.name}))
+    job_id = api.queue("echo", "waiting")
+    stack.redis.config_set("maxmemory", 1)
+    stack.redis.function_flush()
+
+    gate.open()
+
+    assert api.ended(job_id)["output"]["echo"] == "waiting"
+    assert api.submit("echo", 1).json()["limit"] == "redis_memory"
+    assert stack.redis.function_list() == []
+    stack.redis.config_set("maxmemory", 0)
+    assert api.predict("echo", 2).json()["output"]["echo"] == 2
+    assert len(stack.redis.function_list()) == 1
+
+
 def test_a_redis_that_may_lose_jobs_is_warned_of(stack):
     stack.start_redis("--appendonly", "no", "--maxmemory-policy", "allkeys-lru")
 

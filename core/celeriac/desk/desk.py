@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -20,7 +21,7 @@ from celeriac.errors import (
     StoreUnavailable,
     UnknownModel,
 )
-from celeriac.eta import queued_eta_s, running_eta_s
+from celeriac.eta import Backlog, queued_eta_s, running_eta_s
 from celeriac.fleet import Fleet, ModelSpec
 from celeriac.jobs import Ended, Job, document
 from celeriac.store import intake, keys, registry
@@ -61,7 +62,7 @@ class Desk:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=1)
-            await self.store.close()
+            self.store.close()
 
     def release_waiters(self) -> None:
         """End every wait, now and from now on. The jobs go on."""
@@ -86,19 +87,19 @@ class Desk:
             record.listeners = [self.listener.name]
         if large_message and not await self._store_message(job_id, large_message):
             backlog = self.fleet.backlog(spec.name)
-            verdict, now = (
-                Verdict("redis_memory", position=backlog.ahead_of(record.level), backlog=backlog),
-                0.0,
+            verdict, place = (
+                Verdict("redis_memory"),
+                Place(0, backlog.ahead_of(record.level), backlog),
             )
         else:
-            verdict, now = await self._admit(ticket)
+            verdict, place = await self._admit(ticket)
 
         match verdict.result:
             case "accepted":
-                record.created_at = now
+                record.created_at = place.now
                 if ticket.deadline_s:
-                    record.deadline_at = now + ticket.deadline_s
-                return Live(record, Place(now, verdict.position, verdict.backlog))
+                    record.deadline_at = place.now + ticket.deadline_s
+                return Live(record, place)
             case "replayed":
                 raise Replayed(verdict.id)
             case "conflict":
@@ -108,7 +109,7 @@ class Desk:
             case "orphan":
                 raise JobFailed("canceled", "The run that this step belongs to has ended.")
             case _:
-                raise self._refusal(spec, ticket, verdict)
+                raise self._refusal(spec, ticket, verdict, place)
 
     async def find(
         self,
@@ -169,14 +170,14 @@ class Desk:
                 )
         return document(record, position=place.position, eta_s=eta_s)
 
-    def _refusal(self, spec: ModelSpec, ticket: Ticket, verdict: Verdict) -> Refused:
+    def _refusal(self, spec: ModelSpec, ticket: Ticket, verdict: Verdict, place: Place) -> Refused:
         is_quota = verdict.result == "quota"
         refused = refusal(
             "max_jobs" if is_quota else verdict.result,
             spec,
             self.fleet.supply(spec.name),
-            verdict.backlog,
-            verdict.position,
+            place.backlog,
+            place.position,
             ticket.deadline_s,
             ticket.job.step_limit,
             ticket.job.level,
@@ -204,10 +205,14 @@ class Desk:
             return False
         return True
 
-    async def _admit_all(self, tickets: list[Ticket]) -> list[tuple[Verdict, float]]:
+    async def _admit_all(self, tickets: list[Ticket]) -> list[tuple[Verdict, Place]]:
         await self._judge_deadlines([ticket for ticket in tickets if ticket.deadline_s])
         admissions = await self.store.run(intake.admit(tickets))
-        return [(verdict, admissions.now) for verdict in admissions.verdicts]
+        backlogs = defaultdict(Backlog, admissions.backlogs)
+        return [
+            (verdict, Place(admissions.now, verdict.position, backlogs[ticket.job.model]))
+            for ticket, verdict in zip(tickets, admissions.verdicts, strict=True)
+        ]
 
     async def _judge_deadlines(self, tickets: list[Ticket]) -> None:
         if not tickets:

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
-from typing import Any
+from contextlib import closing
 
 from celeriac.errors import StoreUnavailable
 from celeriac.jobs import Ended, decode_entry
 from celeriac.logs import Outage
 from celeriac.store import keys
 from celeriac.store.connection import AsyncStore, reaching_redis
+from celeriac.store.wire import Wire
 
 log = logging.getLogger(__name__)
 
@@ -53,38 +54,29 @@ class Listener:
     async def run(self) -> None:
         while True:
             try:
-                with reaching_redis():
-                    async with self._store.subscription() as subscription:
-                        await subscription.subscribe(keys.FLEET_CHANGED, keys.wake(self.name))
-                        await self._listen(subscription)
+                with reaching_redis(), closing(await self._store.new_wire(self._hear)) as wire:
+                    await self._listen(wire)
             except StoreUnavailable as error:
                 self._outage.begin(error)
             await asyncio.sleep(_RECONNECT_S)
 
-    async def _listen(self, subscription: Any) -> None:
-        """Returns when a ping goes unanswered: a host that vanished closes no connection."""
-        pinged = False
+    async def _listen(self, wire: Wire) -> None:
+        for channel in (keys.FLEET_CHANGED, keys.wake(self.name)):
+            await wire.ask(("SUBSCRIBE", channel))
+        self._outage.end()
+        # Outcomes that were published while there was no subscription woke nobody.
+        self.rouse_all()
         while True:
-            message = await subscription.get_message(timeout=_PING_EVERY_S)
-            if message is not None:
-                self._handle(message)
-            elif pinged:
-                return
-            else:
-                await subscription.ping()
-            pinged = message is None
+            await asyncio.wait([wire.lost], timeout=_PING_EVERY_S)
+            await wire.ask(("PING",))
 
-    def _handle(self, message: dict[str, Any]) -> None:
-        if message["type"] == "subscribe":
-            # Outcomes that were published while there was no subscription woke nobody.
-            self._outage.end()
-            self.rouse_all()
-        elif message["channel"] == keys.FLEET_CHANGED.encode():
+    def _hear(self, channel: bytes, data: bytes) -> None:
+        if channel == keys.FLEET_CHANGED.encode():
             self._on_fleet_change()
-        elif message["type"] == "message":
-            for line in message["data"].split(b"\n"):
-                job_id, _, entry = line.partition(b" ")
-                self._wake(job_id.decode(), decode_entry(entry) if entry else None)
+            return
+        for line in data.split(b"\n"):
+            job_id, _, entry = line.partition(b" ")
+            self._wake(job_id.decode(), decode_entry(entry) if entry else None)
 
     def _wake(self, job_id: str, ended: Ended | None) -> None:
         for wake in self._wakes.get(job_id, ()):

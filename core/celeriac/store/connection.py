@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+import hiredis
 import redis
 import redis.asyncio
 from redis import exceptions
@@ -14,7 +15,8 @@ from redis import exceptions
 from celeriac.errors import ConfigError, StoreUnavailable
 from celeriac.logs import Outage
 from celeriac.store import keys
-from celeriac.store.scripts import Call
+from celeriac.store.scripts import Call, Command, lacks_library, load_library
+from celeriac.store.wire import OnMessage, Wire
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,6 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 _MIN_REDIS_VERSION = 7
-_MAX_ASYNC_CONNECTIONS = 3
 _TIMEOUT_S = 5
 _OPTIONS: dict[str, Any] = {"protocol": 2, "socket_connect_timeout": 2}
 
@@ -52,12 +53,19 @@ class Store:
         self.redis: Any = redis.Redis.from_url(url, socket_timeout=_TIMEOUT_S, **_OPTIONS)
 
     def run(self, call: Call[T]) -> T:
-        with reaching_redis():
-            try:
-                reply = self.redis.execute_command("EVALSHA", call.script.sha, 0, call.args)
-            except exceptions.NoScriptError:
-                reply = self.redis.execute_command("EVAL", call.script.source, 0, call.args)
+        try:
+            reply = self.command(*call.by_function())
+        except exceptions.ResponseError as error:
+            if not lacks_library(error):
+                raise
+            with suppress(exceptions.OutOfMemoryError):
+                self.command(*load_library())
+            reply = self.command(*call.by_source())
         return call.decode(reply)
+
+    def command(self, *words: str | bytes | float) -> Any:
+        with reaching_redis():
+            return self.redis.execute_command(*words)
 
     def inspect(self) -> list[str]:
         """Refuse a Redis that can't hold our data. Gives warnings about one that may lose it."""
@@ -88,48 +96,73 @@ class Store:
             )
 
 
-class AsyncStore:
-    """`Store` for an event loop, on a fixed number of connections.
-
-    It uses them directly, as the client's locks, timers and tasks cost more than a round trip.
-    """
+class SoleStore(Store):
+    """`Store` for one thread, on one connection: the client's pool costs as much as a call."""
 
     def __init__(self, url: str) -> None:
-        self._subscriber: Any = redis.asyncio.from_url(url, socket_timeout=_TIMEOUT_S, **_OPTIONS)
-        self._pool: Any = redis.asyncio.ConnectionPool.from_url(
-            url, socket_timeout=None, **_OPTIONS
-        )
-        self._connections = [self._pool.make_connection() for _ in range(_MAX_ASYNC_CONNECTIONS)]
-        self._idle: asyncio.LifoQueue[Any] = asyncio.LifoQueue()
-        for connection in self._connections:
-            self._idle.put_nowait(connection)
+        super().__init__(url)
+        self._connection = self.redis.connection_pool.make_connection()
+
+    def run_after(self, blocking: Command, call: Call[T]) -> tuple[Any, T]:
+        """Have Redis make the call as soon as the blocking command ends, with no trip between."""
+        with reaching_redis():
+            self._send(blocking, call.by_function())
+            try:
+                return self._connection.read_response(), call.decode(
+                    self._connection.read_response()
+                )
+            except exceptions.ResponseError as error:
+                self._connection.disconnect()  # The second reply may be unread.
+                raise StoreUnavailable from error
+
+    def command(self, *words: str | bytes | float) -> Any:
+        with reaching_redis():
+            self._send(words)
+            return self._connection.read_response()
+
+    def _send(self, *commands: Command) -> None:
+        self._connection.send_packed_command([b"".join(map(hiredis.pack_command, commands))])
+
+
+class AsyncStore:
+    """`Store` for an event loop. Its calls share a connection, so one that blocks needs its own."""
+
+    def __init__(self, url: str) -> None:
+        self._pool: Any = redis.asyncio.ConnectionPool.from_url(url, **_OPTIONS)
+        self._wire: Wire | None = None
+        self._connecting = asyncio.Lock()
 
     async def run(self, call: Call[T]) -> T:
         try:
-            reply = await self.command("EVALSHA", call.script.sha, 0, call.args)
-        except exceptions.NoScriptError:
-            reply = await self.command("EVAL", call.script.source, 0, call.args)
+            reply = await self.command(*call.by_function())
+        except exceptions.ResponseError as error:
+            if not lacks_library(error):
+                raise
+            with suppress(exceptions.OutOfMemoryError):
+                await self.command(*load_library())
+            reply = await self.command(*call.by_source())
         return call.decode(reply)
 
     async def command(self, *words: str | bytes | float) -> Any:
         with reaching_redis():
-            async with asyncio.timeout(_TIMEOUT_S):
-                connection = await self._idle.get()
-                try:
-                    await self._pool.ensure_connection(connection)
-                    # A call that is cut short closes the connection, so no reply goes astray.
-                    await connection.send_command(*words)
-                    return await connection.read_response()
-                finally:
-                    self._idle.put_nowait(connection)
+            wire = self._wire if self._wire and self._wire.is_open() else await self._reconnect()
+            return await wire.ask(words)
 
-    def subscription(self) -> Any:
-        return self._subscriber.pubsub()
+    async def new_wire(self, on_message: OnMessage | None = None) -> Wire:
+        connection = self._pool.make_connection()
+        async with asyncio.timeout(_TIMEOUT_S):
+            await connection.connect()
+        return Wire(connection, _TIMEOUT_S, on_message)
 
-    async def close(self) -> None:
-        await self._subscriber.aclose()
-        for connection in self._connections:
-            await connection.disconnect(nowait=True)
+    def close(self) -> None:
+        if self._wire:
+            self._wire.close()
+
+    async def _reconnect(self) -> Wire:
+        async with asyncio.timeout(_TIMEOUT_S), self._connecting:
+            if not (self._wire and self._wire.is_open()):
+                self._wire = await self.new_wire()
+            return self._wire
 
 
 def await_redis(store: Store) -> None:

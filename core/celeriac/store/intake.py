@@ -34,12 +34,13 @@ class Verdict(msgspec.Struct):
     id: str = ""
     """The earlier job, for `replayed`."""
     position: int = 0
-    backlog: Backlog = msgspec.field(default_factory=Backlog)
 
 
 class Admissions(msgspec.Struct):
     now: float
     verdicts: list[Verdict]
+    backlogs: list[tuple[str, Backlog]]
+    """By model, with the accepted jobs in them. Steps bring none."""
 
 
 class Query(msgspec.Struct, omit_defaults=True):

@@ -82,9 +82,10 @@ def held(replicas: Sequence[str]) -> Call[list[Record]]:
 
 
 def _claim(reply: Any) -> Claim:
-    now, more, dropped, jobs = reply
+    (seconds, microseconds), more, dropped, jobs = reply
     pairs = [(decode_record(jobs[i]), jobs[i + 1]) for i in range(0, len(jobs), 2)]
-    return Claim(float(now), bool(more), [id.decode() for id in dropped], pairs)
+    now = int(seconds) + int(microseconds) / 1e6
+    return Claim(now, bool(more), [id.decode() for id in dropped], pairs)
 
 
 def _records(reply: Any) -> list[Record]:

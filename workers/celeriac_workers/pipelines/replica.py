@@ -126,11 +126,11 @@ class PipelineReplica:
         self._is_due.set()
 
     async def _hear_bells(self) -> None:
-        bell = keys.BELL_PREFIX + self._pipeline.name
+        store, bell = AsyncStore(self._assignment.redis_url), keys.BELL_PREFIX + self._pipeline.name
         while True:
             await self._has_room.wait()
             try:
-                if await self._store.command("BLPOP", bell, _BELL_WAIT_S):
+                if await store.command("BLPOP", bell, _BELL_WAIT_S):
                     self._is_due.set()
             except StoreUnavailable:
                 await asyncio.sleep(_CHORES_EVERY_S)

@@ -33,11 +33,14 @@ class Replica:
         self._serving = set(self._models)
         self._turns: deque[HostedModel] = deque()
         self._standing_back: dict[str, float] = {}
+        self._just_ran: HostedModel | None = None
 
     def run(self) -> None:
         self._preload()
         while self._serving or self._turns:
-            if model := self._next_turn():
+            if not self._turns and self._just_ran:
+                self._expect_more(self._just_ran)
+            elif model := self._next_turn():
                 self._take_turn(model)
             else:
                 self._retry_loads()
@@ -67,24 +70,41 @@ class Replica:
 
     def _next_turn(self) -> HostedModel | None:
         """Models with work take turns. One that has none waits for its bell."""
-        if len(self._turns) < len(self._models):
-            now, in_turn = time.monotonic(), {model.name for model in self._turns}
-            listening = [
-                name
-                for name in self._models
-                if name in self._serving
-                and name not in in_turn
-                and self._standing_back.get(name, 0) <= now
-            ]
-            if rung := self._queue.next_bell(listening, 0 if self._turns else _IDLE_WAIT_S):
-                return self._models[rung]
+        if len(self._turns) < len(self._models) and (
+            rung := self._queue.next_bell(self._listening(), 0 if self._turns else _IDLE_WAIT_S)
+        ):
+            return self._models[rung]
         return self._turns.popleft() if self._turns else None
+
+    def _listening(self) -> list[str]:
+        now, in_turn = time.monotonic(), {model.name for model in self._turns}
+        return [
+            name
+            for name in self._models
+            if name in self._serving
+            and name not in in_turn
+            and self._standing_back.get(name, 0) <= now
+        ]
+
+    def _expect_more(self, model: HostedModel) -> None:
+        """The next bell is likely to be this model's again, so its claim waits behind the bell."""
+        self._just_ran, listening = None, self._listening()
+        if model.name in listening and model.state == "ready":
+            rung, claim = self._queue.claim_at_bell(
+                listening, _IDLE_WAIT_S, model.name, model.room()
+            )
+            if rung and rung != model.name:
+                self._turns.append(self._models[rung])
+            self._run_claimed(model, self._accept(model, claim))
 
     def _take_turn(self, model: HostedModel) -> None:
         started = time.perf_counter()
         claim = self._exchange(model, self._room(model))
         if model.held and model.engine is not None:
             model.engine.charge(time.perf_counter() - started)
+        self._run_claimed(model, claim)
+
+    def _run_claimed(self, model: HostedModel, claim: Claim) -> None:
         if claim.more and model.name in self._serving and model.may_load():
             # Its jobs stay queued meanwhile, so a slow or fatal load is not held against them.
             self._load(model)
@@ -114,7 +134,9 @@ class Replica:
         return JOBS_FAILED_AT_ONCE
 
     def _exchange(self, model: HostedModel, room: int) -> Claim:
-        claim = self._queue.exchange(model.name, room, holding=len(model.held))
+        return self._accept(model, self._queue.exchange(model.name, room, len(model.held)))
+
+    def _accept(self, model: HostedModel, claim: Claim) -> Claim:
         for job_id in claim.dropped:
             self._drop(job_id)
         if claim.jobs:
@@ -138,6 +160,7 @@ class Replica:
         ended = model.step()
         self._watchdog.disarm()
         self._finish(model, ended)
+        self._just_ran = model
         self._models[model.name] = self._models.pop(model.name)
         if self._serving and is_past_cap(model):
             self._serving.clear()

@@ -9,8 +9,9 @@ from celeriac.errors import StoreUnavailable
 from celeriac.fleet import Fleet
 from celeriac.logs import Outage
 from celeriac.store import keys, leases, registry
-from celeriac.store.connection import Store, reaching_redis
+from celeriac.store.connection import SoleStore
 from celeriac.store.leases import Claim, Outcome
+from celeriac.store.scripts import Command
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def is_served_elsewhere(fleet: Fleet, model: str, replica_id: str) -> bool:
 
 class Queue:
     def __init__(self, url: str, replica_id: str, held: Callable[[], Iterable[str]]) -> None:
-        self._store = Store(url)
+        self._store = SoleStore(url)
         self._replica_id = replica_id
         self._held = held
         self._outage = Outage(log, "Redis")
@@ -38,7 +39,8 @@ class Queue:
 
     def exchange(self, model: str, room: int, holding: int) -> Claim:
         """Settle the unsettled outcomes and claim up to `room` jobs."""
-        claim = self._persist(lambda: self._exchange(model, room, holding))
+        call = leases.exchange(self._replica_id, self.unsettled, model, room, holding)
+        claim = self._persist(lambda: self._with_messages(self._store.run(call)))
         self.unsettled = []
         return claim
 
@@ -48,37 +50,54 @@ class Queue:
             time.sleep(wait_s)
             return None
         bells = [keys.BELL_PREFIX + model for model in models]
-        command = ("BLPOP", *bells, wait_s) if wait_s else ("LMPOP", len(bells), *bells, "LEFT")
+        command: Command = (
+            ("BLPOP", *bells, wait_s) if wait_s else ("LMPOP", len(bells), *bells, "LEFT")
+        )
         try:
-            with reaching_redis():
-                rung = self._store.redis.execute_command(*command)
+            return _model_of(self._store.command(*command))
         except StoreUnavailable:
             time.sleep(min(wait_s, _RETRY_S))
             return None
-        return rung[0].decode().removeprefix(keys.BELL_PREFIX) if rung else None
+
+    def claim_at_bell(
+        self, models: Sequence[str], wait_s: float, model: str, room: int
+    ) -> tuple[str | None, Claim]:
+        """`next_bell`, then a claim for an idle `model` whichever rang, in one round trip."""
+        wait = ("BLPOP", *(keys.BELL_PREFIX + name for name in models), wait_s)
+        claim = leases.exchange(self._replica_id, [], model, room, holding=0)
+        try:
+            rung, claimed = self._store.run_after(wait, claim)
+            return _model_of(rung), self._with_messages(claimed)
+        except StoreUnavailable as error:
+            self._outage.begin(error)
+            # It may have claimed jobs, and an exchange hands them back.
+            return None, self.exchange(model, room, holding=0)
 
     def is_served_elsewhere(self, model: str) -> bool:
         fleet = self._persist(lambda: self._store.run(registry.survey()))
         return is_served_elsewhere(fleet, model, self._replica_id)
 
-    def _exchange(self, model: str, room: int, holding: int) -> Claim:
-        claim = self._store.run(
-            leases.exchange(self._replica_id, self.unsettled, model, room, holding)
-        )
+    def _with_messages(self, claim: Claim) -> Claim:
         for index, (record, _) in enumerate(claim.jobs):
             if record.stored and not record.stock:
-                claim.jobs[index] = record, self._store.redis.get(keys.message(record.id)) or b""
+                claim.jobs[index] = (
+                    record,
+                    self._store.command("GET", keys.message(record.id)) or b"",
+                )
         return claim
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         while True:
             try:
-                with reaching_redis():
-                    if self._outage.is_on:
-                        known = [*self._held(), *(outcome.id for outcome in self.unsettled)]
-                        self._store.run(leases.disown(self._replica_id, known))
-                        self._outage.end()
-                    return attempt()
+                if self._outage.is_on:
+                    known = [*self._held(), *(outcome.id for outcome in self.unsettled)]
+                    self._store.run(leases.disown(self._replica_id, known))
+                    self._outage.end()
+                return attempt()
             except StoreUnavailable as error:
                 self._outage.begin(error)
                 time.sleep(_RETRY_S)
+
+
+def _model_of(rung: list[bytes] | None) -> str | None:
+    return rung[0].decode().removeprefix(keys.BELL_PREFIX) if rung else None

@@ -1,13 +1,12 @@
--- uses: queue
 -- Checks each job against its model's limits and queues it.
 -- args: tickets = [{job, message, deadline_s?, max_load?, is_tight?, max_queued?, idempotency?}]
--- Returns {now, verdicts = [{result, id?, position?, backlog?}]}, in the order of the tickets.
+-- Returns {now, verdicts = [{result, id?, position?}], backlogs = [[model, backlog]]}.
 
 -- Results are written even past maxmemory, but admission stops early enough to leave them room.
 -- Low priority stops earlier, so that a bulk backlog can't shut the others out.
 local MEMORY_CEILING = { 0.6, 0.6, 0.45 }
 
-local memory, memory_limit = memory_in_use()
+local memory, memory_limit
 local queues, backlogs, verdicts, rung = {}, {}, {}, {}
 
 local function queue_of(model)
@@ -15,18 +14,19 @@ local function queue_of(model)
     local backlog, running = backlog_of(model), 0
     for _, batch in ipairs(backlog.batches) do running = running + batch.size end
     local bytes = call('HMGET', key.totals(model), HIGH, NORMAL, LOW)
-    queues[model], backlogs[model] = { backlog = backlog, running = running, bytes = bytes }, backlog
+    queues[model] = { backlog = backlog, running = running, bytes = bytes }
+    table.insert(backlogs, { model, backlog })
   end
   return queues[model]
 end
 
 local function limit_in_the_way(ticket, queue, spec, ahead)
   local job = ticket.job
-  if job.parent then return end -- Its run was accepted, so a step is never refused.
   local quota = ticket.max_queued
   if quota and tonumber(call('HGET', key.callers, job.caller) or 0) >= quota then return 'quota' end
   if ahead >= spec.max_jobs then return 'max_jobs' end
   if up_to(queue.bytes, job.level) + job.size > spec.max_bytes then return 'max_bytes' end
+  if not memory then memory, memory_limit = memory_in_use() end
   if memory + job.size / memory_limit > MEMORY_CEILING[job.level] then return 'redis_memory' end
 
   local load = ahead + queue.running
@@ -35,6 +35,20 @@ local function limit_in_the_way(ticket, queue, spec, ahead)
     local tightest = call('ZRANGE', key.tolerances(job.model), 0, 0, 'WITHSCORES')[2]
     if tightest and load > tonumber(tightest) then return 'running_deadlines' end
   end
+end
+
+-- Gives the number of jobs ahead, and the limit if one refuses it a place.
+local function take_place(ticket, spec)
+  local job = ticket.job
+  local queue = queue_of(job.model)
+  local ahead = up_to(queue.backlog.queued, job.level)
+  local limit = limit_in_the_way(ticket, queue, spec, ahead)
+  if not limit then
+    queue.backlog.queued[job.level] = queue.backlog.queued[job.level] + 1
+    queue.bytes[job.level] = (queue.bytes[job.level] or 0) + job.size
+    memory = memory + job.size / memory_limit
+  end
+  return ahead, limit
 end
 
 local function earlier_verdict(idempotency)
@@ -66,9 +80,9 @@ local function admit(ticket)
   local job = ticket.job
   local spec = spec_of(job.model)
   if not spec then return { result = 'unknown_model' } end
-  local queue = queue_of(job.model)
-  local ahead = up_to(queue.backlog.queued, job.level)
-  local limit = limit_in_the_way(ticket, queue, spec, ahead)
+  -- A step's run was accepted, so it is never refused, and nobody is told its place.
+  local ahead, limit
+  if not job.parent then ahead, limit = take_place(ticket, spec) end
   count(job.model, 'admitted:' .. (limit or 'accepted'))
   if limit then return { result = limit, position = ahead } end
 
@@ -85,9 +99,6 @@ local function admit(ticket)
     call('RPUSH', key.idempotency_order, ticket.idempotency.key)
   end
   start_waiting(job, ticket.message, 'LPUSH')
-  queue.backlog.queued[job.level] = queue.backlog.queued[job.level] + 1
-  queue.bytes[job.level] = (queue.bytes[job.level] or 0) + job.size
-  memory = memory + job.size / memory_limit
   rung[job.model] = true
   return { result = 'accepted', position = ahead }
 end
@@ -100,6 +111,4 @@ for i, ticket in ipairs(args.tickets) do
   end
 end
 for model in pairs(rung) do ring(model) end
-
-for i, ticket in ipairs(args.tickets) do verdicts[i].backlog = backlogs[ticket.job.model] end
-return reply(cmsgpack.pack({ now = now, verdicts = verdicts }))
+return cmsgpack.pack({ now = now, verdicts = verdicts, backlogs = backlogs })

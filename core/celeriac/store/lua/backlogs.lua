@@ -1,4 +1,3 @@
--- uses: queue
 -- Reads the backlogs that deadlines are judged against.
 -- args: models
 

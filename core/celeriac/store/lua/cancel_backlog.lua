@@ -1,7 +1,6 @@
--- uses: queue steps finish
 -- Cancels a chunk of a model's waiting jobs.
 -- args: model
 -- Returns {how many, whether more are left}.
 
 local canceled, more = drain(args.model, 'canceled', CANCELED)
-return reply({ canceled, more and 1 or 0 })
+return { canceled, more and 1 or 0 }

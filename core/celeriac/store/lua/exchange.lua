@@ -1,4 +1,3 @@
--- uses: queue steps finish
 -- A replica's round trip: settles the jobs that it has finished, then claims more.
 -- args: replica, outcomes = [{id, status, output?, error?, ...}], model, room, overdraft, holding
 -- Returns {now, whether messages are left, dropped ids, [record, message, ...]}.
@@ -72,7 +71,8 @@ local function claim()
   if args.overdraft > 0 then claim_nested(claimed) end
   if #claimed > 0 then
     count_busy_time(args.model, args.replica)
-    call('HINCRBY', key.totals(args.model), 'turn', #claimed)
+    add(increments_of(key.totals(args.model)), 'turn', #claimed)
+    call('HINCRBY', key.running(args.model), args.replica, #claimed)
     call('HSET', key.claimed_at(args.model), args.replica, now)
   end
   return claimed
@@ -82,7 +82,9 @@ for _, outcome in ipairs(args.outcomes) do settle(outcome) end
 
 local jobs = {}
 local leased = tonumber(call('ZSCORE', key.leases, args.replica) or 0) > now
-for _, pair in ipairs(leased and args.room + args.overdraft > 0 and claim() or {}) do
+local more = leased and has_messages(args.model)
+local may_claim = more and args.room > 0 or leased and args.overdraft > 0
+for _, pair in ipairs(may_claim and claim() or {}) do
   table.insert(jobs, pair[1])
   table.insert(jobs, pair[2])
 end
@@ -94,8 +96,8 @@ for i = 1, #jobs, 2 do
   call('SET', key.job(id), jobs[i])
 end
 
-local more = leased and has_messages(args.model)
+if may_claim then more = has_messages(args.model) end
 if more and #jobs > 0 then ring(args.model) end
 if leased and not more then call('DEL', key.bell(args.model)) end
 local dropped = call('LPOP', key.dropped(args.replica), CHUNK) or {}
-return reply({ tostring(now), more and 1 or 0, dropped, jobs })
+return { clock, more and 1 or 0, dropped, jobs }

@@ -1,4 +1,3 @@
--- uses: queue steps finish
 -- Looks jobs up, after canceling them or signing a listener up for their outcomes, if asked.
 -- args: queries = [{id, cancel?, listener?, caller?, parent?}]
 -- Returns per query nil, a result entry, or {record, packed {now, position, backlog}}.
@@ -37,4 +36,4 @@ end
 
 local found = {}
 for i, query in ipairs(args.queries) do found[i] = read(query) end
-return reply(found)
+return found

@@ -1,6 +1,5 @@
--- uses: queue steps finish release
 -- Ends the lease of a replica that has exited, and takes its jobs back.
 -- args: replica, blame? = {code, message}, culprit?
 -- Returns the records of the jobs that failed for it.
 
-return reply(release(args.replica, args.blame, args.culprit))
+return release(args.replica, args.blame, args.culprit)

@@ -1,4 +1,3 @@
--- uses: queue steps finish
 -- Celery's revoke: cancels jobs, also those whose messages no replica has seen yet.
 -- args: ids
 
@@ -15,4 +14,3 @@ for _, id in ipairs(args.ids) do
     call('PUBLISH', key.result(id), entry)
   end
 end
-return reply(nil)

@@ -1,4 +1,3 @@
--- uses: queue
 -- Reads the registry, the live replicas, and the backlog of each model that has one.
 -- Returns {specs, replicas, packed [[model, backlog]]}.
 

@@ -1,4 +1,3 @@
--- uses: queue steps finish
 -- Tidies what no replica will: marked messages, purged jobs, and the jobs of removed models.
 -- Also forgets old idempotency keys, and copies the tallies now and then.
 -- Returns whether more is left.
@@ -78,13 +77,13 @@ end
 
 for _, model in ipairs(call('SMEMBERS', key.removed)) do
   local is_gone = not is_still_served(model)
-  if is_gone and select(2, drain(model, 'failed', removal_of(model))) then return reply(1) end
+  if is_gone and select(2, drain(model, 'failed', removal_of(model))) then return 1 end
   if is_gone and call('EXISTS', key.running(model)) == 0 then
     call('SREM', key.removed, model)
     call('DEL', key.totals(model), key.bell(model), key.tally(model), key.tally(model, 'newer'),
       key.tally(model, 'older'))
-    tallies[model] = nil
+    increments[key.totals(model)], increments[key.tally(model)] = nil, nil
   end
 end
 forget_idempotency_keys()
-return reply(budget == 0 and 1 or 0)
+return budget == 0 and 1 or 0

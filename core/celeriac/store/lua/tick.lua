@@ -1,4 +1,3 @@
--- uses: queue steps finish release
 -- Does what has fallen due: deadlines, countdowns and leases. Rings for stock producers, who don't.
 -- args: reap, watched = [models]
 -- Returns whether more is due.
@@ -30,4 +29,4 @@ end
 for _, model in ipairs(args.watched) do
   if has_messages(model) then ring(model) end
 end
-return reply((#overdue == CHUNK or #ready == CHUNK) and 1 or 0)
+return (#overdue == CHUNK or #ready == CHUNK) and 1 or 0

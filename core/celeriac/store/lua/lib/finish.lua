@@ -11,20 +11,23 @@ local function removal_of(model)
   return { code = 'unknown_model', message = 'The model ' .. model .. ' was removed.' }
 end
 
-local today
+local function leap_day(year)
+  return (year % 4 == 0 and (year % 100 ~= 0 or year % 400 == 0)) and 1 or 0
+end
+
+local function iso_time(seconds)
+  local days, year, month = math.floor(seconds / 86400), 1970, 1
+  while days >= 365 + leap_day(year) do days, year = days - 365 - leap_day(year), year + 1 end
+  local lengths = { 31, 28 + leap_day(year), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 }
+  while days >= lengths[month] do days, month = days - lengths[month], month + 1 end
+  return string.format('%d-%02d-%02dT%02d:%02d:%02d', year, month, days + 1,
+    math.floor(seconds / 3600) % 24, math.floor(seconds / 60) % 60, seconds % 60)
+end
+
+local known_second, known_time
 local function iso_now()
-  if not today then
-    local days, year, month = math.floor(clock[1] / 86400), 1970, 1
-    local function leap_day()
-      return (year % 4 == 0 and (year % 100 ~= 0 or year % 400 == 0)) and 1 or 0
-    end
-    while days >= 365 + leap_day() do days, year = days - 365 - leap_day(), year + 1 end
-    local lengths = { 31, 28 + leap_day(), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 }
-    while days >= lengths[month] do days, month = days - lengths[month], month + 1 end
-    today = string.format('%d-%02d-%02dT%02d:%02d:%02d.%06d+00:00', year, month, days + 1,
-      math.floor(clock[1] / 3600) % 24, math.floor(clock[1] / 60) % 60, clock[1] % 60, clock[2])
-  end
-  return today
+  if clock[1] ~= known_second then known_second, known_time = clock[1], iso_time(clock[1] + 0) end
+  return known_time .. '.' .. ('00000' .. clock[2]):sub(-6) .. '+00:00'
 end
 
 local function celery_exception(status, error)
@@ -55,12 +58,13 @@ local function is_overdue(job)
 end
 
 local function count_outcome(job)
-  count(job.model, 'ended:' .. job.status)
+  local tally = increments_of(key.tally(job.model))
+  add(tally, 'ended:' .. job.status, 1)
   if job.status ~= 'succeeded' then return end
-  observe(job.model, 'queue', (job.started_at - job.created_at) * 1000)
-  observe(job.model, 'run', (now - job.started_at) * 1000)
-  observe(job.model, 'latency', (now - job.created_at) * 1000)
-  observe(job.model, 'batch', job.batch_size)
+  observe(tally, 'queue', (job.started_at - job.created_at) * 1000)
+  observe(tally, 'run', (now - job.started_at) * 1000)
+  observe(tally, 'latency', (now - job.created_at) * 1000)
+  observe(tally, 'batch', job.batch_size)
 end
 
 local interrupt

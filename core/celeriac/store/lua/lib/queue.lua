@@ -77,7 +77,7 @@ local function start_waiting(job, message, push)
   job.status = 'queued'
   call(push, key.queue(job.model, job.level), message)
   call('ZADD', key.waiting(job.model, job.level), job.created_at, job.id)
-  call('HINCRBY', key.totals(job.model), LEVEL[job.level], job.size)
+  add(increments_of(key.totals(job.model)), LEVEL[job.level], job.size)
   add_to_quota(job, 1)
   if job.nested then call('ZADD', key.nested(job.model), 0 - job.depth, job.id) end
   save_job(job)
@@ -86,7 +86,7 @@ end
 -- True if the job was waiting in a list, as a job in a countdown is not.
 local function stop_waiting(job)
   if call('ZREM', key.waiting(job.model, job.level), job.id) == 0 then return false end
-  call('HINCRBY', key.totals(job.model), LEVEL[job.level], 0 - job.size)
+  add(increments_of(key.totals(job.model)), LEVEL[job.level], -job.size)
   add_to_quota(job, -1)
   if job.nested then call('ZREM', key.nested(job.model), job.id) end
   return true
@@ -97,9 +97,9 @@ local function count_busy_time(model, replica)
   if since then count(model, 'busy_us', math.max(0, now - since) * 1e6) end
 end
 
+-- The caller adds the whole batch to the model's running count.
 local function start_running(job, message, replica)
   call('HSET', key.held(replica), job.id, message)
-  call('HINCRBY', key.running(job.model), replica, '1')
   job.status, job.replica, job.started_at = 'running', replica, now
   job.attempts = (job.attempts or 0) + 1
 end
