@@ -3,11 +3,14 @@
 import re
 import zlib
 from array import array
+from functools import lru_cache
 from itertools import accumulate
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import Request
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect
 
 from celeriac.desk.tickets import Submission
 from celeriac.errors import InvalidRequest, TooLarge
@@ -45,15 +48,18 @@ _job_decoder = msgspec.json.Decoder(JobRequest)
 
 async def read_body(request: Request) -> bytes:
     """The limit holds for the body as it is sent, and again once it is decompressed."""
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    if int(_header(request, b"content-length") or 0) > MAX_BODY_BYTES:
         raise _too_large()
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        size += len(chunk)
+    chunks, size, has_more = [], 0, True
+    while has_more:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        chunks.append(message["body"])
+        size, has_more = size + len(chunks[-1]), message["more_body"]
         if size > MAX_BODY_BYTES:
             raise _too_large()
-    body, encoding = b"".join(chunks), request.headers.get("content-encoding", "").lower()
+    body, encoding = b"".join(chunks), (_header(request, b"content-encoding") or "").lower()
     return body if encoding in ("", "identity") else _decompressed(body, encoding)
 
 
@@ -79,7 +85,7 @@ async def read_submission(request: Request) -> Submission:
 
 
 def wait_s_of(request: Request, default: float) -> float:
-    text = request.query_params.get("wait_s") if request.scope["query_string"] else None
+    text = _wait_s_text(request.scope["query_string"])
     try:
         wait_s = default if text is None else float(text)
     except ValueError:
@@ -95,8 +101,20 @@ def preferred_wait_s(request: Request) -> float | None:
     return min(float(preference[1]), MAX_WAIT_S) if preference else None
 
 
+def _header(request: Request, name: bytes) -> str | None:
+    for key, value in request.scope["headers"]:
+        if key == name:
+            return str(value, "latin-1")
+    return None
+
+
+@lru_cache(maxsize=16)  # A client sends the same query with every request.
+def _wait_s_text(query: bytes) -> str | None:
+    return QueryParams(query).get("wait_s")
+
+
 def _idempotency_key(request: Request) -> str | None:
-    header = request.headers.get("idempotency-key")
+    header = _header(request, b"idempotency-key")
     if header is None:
         return None
     key = header.strip('"')

@@ -12,6 +12,7 @@ from celeriac.store import registry
 from celeriac.store.connection import Store, await_redis
 from celeriac_api.app import create_app
 from celeriac_api.gateway import Gateway
+from celeriac_api.one_write import OneWriteProtocol
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
         config = uvicorn.Config(
             create_app(gateway),
+            http=OneWriteProtocol,
             log_config=None,
             access_log=False,
             server_header=False,

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import socket
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,6 +34,22 @@ def test_predict_answers_with_the_whole_job(api):
     assert job["created_at"] and job["finished_at"] and job["model_version"]
     assert min(job["timings"].values()) >= 0
     assert api.job(job["id"]) == job
+
+
+def test_a_client_that_awaits_continue_and_asks_to_close_gets_a_large_answer_whole(api):
+    text = "x" * 3_000_000
+    request = load.post(
+        "/v1/models/echo/predict", {"input": text}, expect="100-continue", connection="close"
+    )
+    head, gap, body = request.partition(b"\r\n\r\n")
+
+    with socket.create_connection(("127.0.0.1", api.port), timeout=60) as client:
+        client.sendall(head + gap)
+        assert client.recv(100) == b"HTTP/1.1 100 Continue" + gap
+        client.sendall(body)
+        response = client.makefile("rb").read()
+
+    assert json.loads(response.partition(gap)[2])["output"]["echo"] == text
 
 
 def test_a_replica_is_warmed_up_before_it_is_ready(api, shared_stack):
