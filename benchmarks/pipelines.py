@@ -77,6 +77,15 @@ def conditional(report, stack, scale):
         report.target(name, figure, late < 1.05 * early)
 
 
+def lighter(report, stack, scale):
+    """Tells the time that a run takes from the time that it queues for the machine's cores."""
+    port, requests = serve_triage(stack).api.port, requests_of("triage", FEATURES)
+    for rate in (RATE // 5, RATE // 2):
+        runs = [load.open_loop(port, requests, [(rate, 10 * scale)], seed) for seed in range(3)]
+        report_failures(report, [reply for run in runs for reply in run])
+        report.figure(f"p99 in ms at {rate} req/s", spread([p99_ms(run) for run in runs]))
+
+
 def stopped(report, stack, scale):
     api = serve_triage(stack).api
     requests, phases = requests_of("triage", FEATURES), [(RATE, 20 * scale)]
@@ -110,16 +119,18 @@ def fetch(report, stack, scale):
     report.target("req/s at 200 clients, a fetch and one model", spread(measured, 0), is_met)
     report.figure("req/s at 200 clients, a fetch and three models", spread(rates(three), 0))
 
-    calm = load.open_loop(api.port, one, [(RATE, 8)])
+    # Well under capacity, or the queue's own wait would hide what the stall adds.
+    rate = round(statistics.median(measured) / 2)
+    calm = load.open_loop(api.port, one, [(rate, 8)])
     stalled = api.queue("score", {"customer": 0})
-    beside = load.open_loop(api.port, one, [(RATE, 8)])
+    beside = load.open_loop(api.port, one, [(rate, 8)])
     assert api.job(stalled)["status"] == "running"
     report_failures(report, calm + beside)
     figure = f"{p99_ms(beside):.0f} ms, against {p99_ms(calm):.0f} ms without"
     is_level = p99_ms(beside) < 1.1 * p99_ms(calm)
-    report.target(f"p99 at {RATE} req/s, open loop, beside a stalled fetch", figure, is_level)
+    report.target(f"p99 at {rate} req/s, open loop, beside a stalled fetch", figure, is_level)
 
 
 if __name__ == "__main__":
-    cases = {"single": single, "conditional": conditional, "stopped": stopped, "fetch": fetch}
-    run_cases(__doc__, cases)
+    cases = (single, conditional, lighter, stopped, fetch)
+    run_cases(__doc__, {case.__name__: case for case in cases})

@@ -21,7 +21,7 @@ class Contender:
     server: str
     variant: str = ""
     settings: dict = field(default_factory=dict)
-    """For a peer, members of `servers.Settings`."""
+    """Members of `servers.Settings` for a peer. For Celeriac, `durability` or a manifest's keys."""
     is_apart: bool = False
     """Whether it is shown for what it explains, and counts in no target."""
 
@@ -52,6 +52,7 @@ def _with_prepacked(peer):
 
 _CELERIAC = Contender("celeriac")
 _BFLOAT16 = Contender("celeriac", "bfloat16", {"dtype": "bfloat16"}, is_apart=True)
+_TWO_REPLICAS = Contender("celeriac", "2 replicas", {"replicas": 2}, is_apart=True)
 _ON_DISK = Contender("celeriac", "--durability disk", {"durability": "disk"}, is_apart=True)
 _BATCHERS_ONLY = "Only peers that batch generation well run it: "
 
@@ -62,6 +63,7 @@ CONTESTS = {
         [Crowd(30)],
         [
             _CELERIAC,
+            _TWO_REPLICAS,
             _BFLOAT16,
             *_with_prepacked(_peer("mosec", batch=16, wait_ms=50)),
             _peer("litserve", workers=1, batch=32, wait_ms=50),
@@ -89,7 +91,6 @@ CONTESTS = {
         [Crowd(8)],
         [
             _CELERIAC,
-            _BFLOAT16,
             *_with_prepacked(_peer("mosec", batch=4, wait_ms=50)),
             _peer("litserve", workers=1, batch=8, wait_ms=50),
         ],

@@ -127,10 +127,12 @@ def started(contender, workload, folder):
 
 
 def _start_celeriac(contender, workload, stack):
-    workload.add_to(stack, dtype=contender.settings.get("dtype", "auto"))
-    durability = contender.settings.get("durability", "process")
+    manifest = dict(contender.settings)
+    durability = manifest.pop("durability", "process")
+    workload.add_to(stack, **manifest)
     process = stack.serve("--durability", durability, flower=True)
     workload.await_loaded(process.api)
+    process.api.await_ready(workload.name, replicas=manifest.get("replicas", 1))
     dialect = Dialect(workload.predict_path, output=lambda job: job["output"])
     return Server(contender, workload, process, process.api.port, dialect)
 
