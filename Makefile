@@ -3,13 +3,19 @@ BIN := .venv/bin
 # The install compiles nothing, so each process would compile torch again without a cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install test test-gpu lint check-deploy bench
+.PHONY: run install redis postgresql test test-gpu lint check-deploy bench
 
 run: install
 	exec $(BIN)/celeriac serve $(ARGS)
 
-install: .venv/installed
+install: .venv/installed redis
+
+redis:
 	@scripts/ensure-installed redis
+
+# After Redis, since a package manager takes one command at a time.
+postgresql: redis
+	@scripts/ensure-installed postgresql
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Celeriac needs Python 3.11 or later: make PYTHON=python3.11")'
@@ -18,9 +24,8 @@ install: .venv/installed
 	touch $@
 
 # The tests spend much of their time waiting, so there are more runners than a small machine has cores.
-test: install
-	@scripts/ensure-installed postgresql
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+test: install postgresql
+	$(BIN)/pytest --numprocesses 4 --dist loadfile $(ARGS)
 
 # Needs only torch, transformers and pytest, so it also runs where nothing can be installed.
 test-gpu:
