@@ -190,7 +190,9 @@ def test_flower_shows_queue_lengths(api, flower, gate):
         queues = flower.get("/api/queues/length").json()["active_queues"]
         return {queue["name"]: queue["messages"] for queue in queues}
 
-    assert eventually(lengths) == {"model.echo": 3, "model.other": 0}
+    # Until a worker has answered one of Flower's inspections, it lists Celery's default queue.
+    eventually(lambda: lengths().keys() >= {"model.echo", "model.other"})
+    assert lengths() == {"model.echo": 3, "model.other": 0}
 
 
 def test_flower_samples_a_flood_but_shows_its_failures(api, flower):
