@@ -121,13 +121,17 @@ def fetch(report, stack, scale):
 
     # Well under capacity, or the queue's own wait would hide what the stall adds.
     rate = round(statistics.median(measured) / 2)
-    calm = load.open_loop(api.port, one, [(rate, 8)])
-    stalled = api.queue("score", {"customer": 0})
-    beside = load.open_loop(api.port, one, [(rate, 8)])
-    assert api.job(stalled)["status"] == "running"
-    report_failures(report, calm + beside)
-    figure = f"{p99_ms(beside):.0f} ms, against {p99_ms(calm):.0f} ms without"
-    is_level = p99_ms(beside) < 1.1 * p99_ms(calm)
+    calm, beside = [], []
+    for seed in range(3):
+        calm.append(load.open_loop(api.port, one, [(rate, 8)], seed))
+        stalled = api.queue("score", {"customer": 0})
+        beside.append(load.open_loop(api.port, one, [(rate, 8)], seed))
+        assert api.job(stalled)["status"] == "running"
+        api.post(f"/v1/jobs/{stalled}/cancel").raise_for_status()
+    report_failures(report, [reply for run in calm + beside for reply in run])
+    calm, beside = ([p99_ms(run) for run in runs] for runs in (calm, beside))
+    figure = f"{spread(beside, 0)} ms, against {spread(calm, 0)} without"
+    is_level = statistics.median(beside) < 1.1 * statistics.median(calm)
     report.target(f"p99 at {rate} req/s, open loop, beside a stalled fetch", figure, is_level)
 
 
