@@ -62,6 +62,8 @@ services:
       - "yes"
       - --appendfsync
       - always
+      - --auto-aof-rewrite-min-size
+      - 256mb
       - --save
       - ""
       - --maxmemory

@@ -89,15 +89,21 @@ def lighter(report, stack, scale):
 def stopped(report, stack, scale):
     api = serve_triage(stack).api
     requests, phases = requests_of("triage", FEATURES), [(RATE, 20 * scale)]
-    before = load.open_loop(api.port, requests, phases)
-    os.kill(api.replicas("detail")[0]["pid"], signal.SIGSTOP)
-    after = load.open_loop(api.port, requests, phases, patience_s=20)
+    second, running, halted = api.replicas("detail")[0]["pid"], [], []
+    for seed in range(3):
+        before = load.open_loop(api.port, requests, phases, seed)
+        os.kill(second, signal.SIGSTOP)
+        after = load.open_loop(api.port, requests, phases, seed, patience_s=5)
+        os.kill(second, signal.SIGCONT)
+        needs_second = {reply.number for reply in before if b'"detail"' in reply.body}
+        running.append([reply for reply in before if reply.number not in needs_second])
+        halted.append([reply for reply in after if reply.number not in needs_second])
 
-    needs_second = {reply.number for reply in before if b'"detail"' in reply.body}
-    before, after = ([r for r in run if r.number not in needs_second] for run in (before, after))
-    report_failures(report, after)
-    figure = f"{p99_ms(after):.1f} ms, against {p99_ms(before):.1f} ms with it running"
-    report.target("p99 of the others with the second model stopped", figure, p99_ms(after) < 20)
+    report_failures(report, [reply for run in halted for reply in run])
+    running, halted = ([p99_ms(run) for run in runs] for runs in (running, halted))
+    figure = f"{spread(halted)} ms, against {spread(running)} with it running"
+    is_met = statistics.median(halted) < 20
+    report.target("p99 of the others with the second model stopped", figure, is_met)
 
 
 def fetch(report, stack, scale):

@@ -246,6 +246,8 @@ class Stack:
             "yes",
             "--appendfsync",
             "no",
+            "--auto-aof-rewrite-min-size",
+            "256mb",
         ]
         process = self.start(
             "redis", [shutil.which("redis-server") or "valkey-server", *base, *options]

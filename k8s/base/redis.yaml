@@ -28,6 +28,8 @@ spec:
             - "yes"
             - --appendfsync
             - always
+            - --auto-aof-rewrite-min-size
+            - 256mb
             - --save
             - ""
             - --maxmemory

@@ -63,6 +63,7 @@ def test_redis_syncs_every_write_and_evicts_nothing(deployment):
         "appendfsync": "always",
         "maxmemory-policy": "noeviction",
     }
+    assert server.config_get("auto-aof-*-size") == {"auto-aof-rewrite-min-size": str(256 * 2**20)}
 
 
 def test_keda_sees_the_backlog_of_a_model_that_has_no_worker(deployment):

@@ -67,6 +67,8 @@ class StateFolder:
             'save ""',
             "appendonly yes",
             f"appendfsync {_FSYNC[durability]}",
+            # Each rewrite delays requests, and at the default they come often enough to set p99.
+            "auto-aof-rewrite-min-size 256mb",
             f"maxmemory {int(memory_bytes() * _REDIS_MEMORY_SHARE)}",
             "maxmemory-policy noeviction",
         ]
