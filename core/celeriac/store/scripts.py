@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 Command = tuple[Any, ...]
 
-_SHARED = ("keys", "base", "gathered", "queue", "steps", "finish", "release")
+_SHARED = ("keys", "base", "gathered", "timings", "queue", "steps", "finish", "release")
 
 
 @dataclass(slots=True)

@@ -25,13 +25,16 @@ local function settle(outcome)
   end
 end
 
-local is_empty = {}
+local lists, level_of = {}, {}
+for level = HIGH, LOWEST do
+  lists[level] = key.queue(args.model, level)
+  level_of[lists[level]] = level
+end
+
 local function pop(order)
-  for _, level in ipairs(order) do
-    local message = not is_empty[level] and call('RPOP', key.queue(args.model, level))
-    if message then return message, level end
-    is_empty[level] = true
-  end
+  local popped = call('LMPOP', '4', lists[order[1]], lists[order[2]], lists[order[3]],
+    lists[order[4]], 'RIGHT')
+  if popped then return popped[2][1], level_of[popped[1]] end
 end
 
 -- Records are saved once the batch's size is known, so they don't yet show what was just taken.
@@ -52,16 +55,20 @@ local function claim_nested(claimed)
   end
 end
 
-local function claim()
-  local claimed, turn = {}, tonumber(call('HGET', key.totals(args.model), 'turn') or 0)
+-- Gives the jobs with their messages, and whether it emptied the lists. Turns are counted only
+-- while priorities compete.
+local function claim(has_rivals)
+  local claimed, is_drained = {}, false
+  local turn = has_rivals and tonumber(call('HGET', key.totals(args.model), 'turn')) or 0
   for _ = 1, args.room > 0 and args.room + CHUNK or 0 do
     local message, level = pop(ORDER_AT_TURN[(turn + #claimed) % TURNS] or STRICT)
-    if not message then break end
+    is_drained = not message
+    if is_drained then break end
     local job = job_of(message, args.model, level, is_taken)
     if job and is_overdue(job) then
       finish(job, { status = 'expired', error = EXPIRED }, message)
     elseif job and job.suspect and args.holding + #claimed > 0 then
-      call('RPUSH', key.queue(args.model, level), message)
+      call('RPUSH', lists[level], message)
       break
     elseif job then
       take(claimed, job, message)
@@ -71,32 +78,33 @@ local function claim()
   if args.overdraft > 0 then claim_nested(claimed) end
   if #claimed > 0 then
     count_busy_time(args.model, args.replica)
-    add(increments_of(key.totals(args.model)), 'turn', #claimed)
+    if has_rivals then add(increments_of(key.totals(args.model)), 'turn', #claimed) end
     call('HINCRBY', key.running(args.model), args.replica, #claimed)
     call('HSET', key.claimed_at(args.model), args.replica, now)
   end
-  return claimed
+  return claimed, is_drained
 end
 
 for _, outcome in ipairs(args.outcomes) do settle(outcome) end
 
-local jobs = {}
 local leased = tonumber(call('ZSCORE', key.leases, args.replica) or 0) > now
-local more = leased and has_messages(args.model)
-local may_claim = more and args.room > 0 or leased and args.overdraft > 0
-for _, pair in ipairs(may_claim and claim() or {}) do
-  table.insert(jobs, pair[1])
-  table.insert(jobs, pair[2])
-end
-local batch_size = args.holding + #jobs / 2
-for i = 1, #jobs, 2 do
-  jobs[i].batch_size = batch_size
-  local id = jobs[i].id
-  jobs[i] = cjson.encode(jobs[i])
-  call('SET', key.job(id), jobs[i])
+local filled_lists = leased and call('EXISTS', unpack(lists)) or 0
+local claimed, more = {}, filled_lists > 0
+if more and args.room > 0 or leased and args.overdraft > 0 then
+  local is_drained
+  claimed, is_drained = claim(filled_lists > 1)
+  more = not is_drained and has_messages(args.model)
 end
 
-if may_claim then more = has_messages(args.model) end
+local jobs = {}
+for i, pair in ipairs(claimed) do
+  local job, message = pair[1], pair[2]
+  job.batch_size = args.holding + #claimed
+  local record = cjson.encode(job)
+  call('SET', key.job(job.id), record)
+  jobs[2 * i - 1], jobs[2 * i] = record, message
+end
+
 if more and #jobs > 0 then ring(args.model) end
 if leased and not more then call('DEL', key.bell(args.model)) end
 local dropped = call('LPOP', key.dropped(args.replica), CHUNK) or {}

@@ -7,6 +7,7 @@ local function numbers(hash)
   return pairs
 end
 
+tally_timings()
 local models = {}
 for _, model in ipairs(call('HKEYS', key.models)) do
   table.insert(models, { model, numbers(key.tally(model)), numbers(key.tally(model, 'older')) })

@@ -58,6 +58,7 @@ local function copy_tally(model)
   if not has_copy then call('COPY', newer, key.tally(model, 'older')) end
 end
 
+tally_timings()
 local is_copy_due = call('SET', key.tallies_copied, 1, 'NX', 'EX', COPY_TALLIES_EVERY_S)
 for _, model in ipairs(call('HKEYS', key.models)) do
   if is_copy_due then copy_tally(model) end

@@ -57,16 +57,6 @@ local function is_overdue(job)
   return job.deadline_at and job.deadline_at <= now
 end
 
-local function count_outcome(job)
-  local tally = increments_of(key.tally(job.model))
-  add(tally, 'ended:' .. job.status, 1)
-  if job.status ~= 'succeeded' then return end
-  observe(tally, 'queue', (job.started_at - job.created_at) * 1000)
-  observe(tally, 'run', (now - job.started_at) * 1000)
-  observe(tally, 'latency', (now - job.created_at) * 1000)
-  observe(tally, 'batch', job.batch_size)
-end
-
 local interrupt
 
 local function abandon(step)

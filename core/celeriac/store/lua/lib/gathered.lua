@@ -2,7 +2,6 @@
 
 -- A longer entry is announced by its id alone, to spare the subscribers' output buffers.
 local MAX_WAKE_BYTES = 16384
-local BUCKETS_PER_LOG = 4 / 0.6931471805599453 -- Four to each doubling.
 
 local wakes, increments = {}, {}
 
@@ -24,24 +23,22 @@ local function count(model, field, amount)
   add(increments_of(key.tally(model)), field, amount or 1)
 end
 
--- Bucket n of a histogram ends at 2^(n/4). Times are in milliseconds, and sums in thousandths.
-local function observe(tally, histogram, value)
-  local bucket = value <= 1 and 0 or math.log(value) * BUCKETS_PER_LOG + 0.999999
-  add(tally, string.format('%s:%d', histogram, bucket), 1)
-  if value > 0 then add(tally, histogram .. ':sum', value * 1000) end
-end
-
 local function wake(listener, id, entry)
   local lines = wakes[listener] or {}
   wakes[listener], lines[#lines + 1] = lines, id .. ' ' .. (#entry <= MAX_WAKE_BYTES and entry or '')
 end
 
-local function send_gathered()
-  local lines_by_listener, amounts_by_hash = wakes, increments
-  wakes, increments = {}, {}
+local function send_wakes()
+  local lines_by_listener = wakes
+  wakes = {}
   for listener, lines in pairs(lines_by_listener) do
     call('PUBLISH', key.wake(listener), table.concat(lines, '\n'))
   end
+end
+
+local function send_increments()
+  local amounts_by_hash = increments
+  increments = {}
   for hash, amounts in pairs(amounts_by_hash) do
     for field, amount in pairs(amounts) do
       call('HINCRBY', hash, field, string.format('%d', math.floor(amount + 0.5)))
@@ -53,7 +50,8 @@ end
 local function run(script, packed_args)
   begin(packed_args)
   local has_worked, value = pcall(script)
-  send_gathered()
+  send_wakes()
+  send_increments()
   if not has_worked then error(value, 0) end
   return value
 end

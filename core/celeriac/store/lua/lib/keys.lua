@@ -21,6 +21,7 @@ local key = {
   callers = 'celeriac:callers', -- hash: API key's name -> its waiting jobs; while it has any
   api_keys = 'celeriac:api_keys', -- string: a copy of the keys' digests, for when SQL is down
   gateways = 'celeriac:gateways', -- hash: gateway -> how busy it is; while it keeps reporting
+  timings = 'celeriac:timings', -- list: succeeded jobs' timings; until they are added to tallies
   tallies_copied = 'celeriac:tallies_copied', -- string: there until the next copy is due
   malformed = 'celeriac:malformed', -- list: the latest unreadable messages, for an operator
 }
@@ -31,7 +32,7 @@ function key.queue(model, level) return 'model.' .. model .. LIST_SUFFIX[level] 
 function key.waiting(model, level) return 'celeriac:waiting:' .. model .. ':' .. LEVEL[level] end
 -- set: jobs whose message in the list is no longer wanted; until the message is gone.
 function key.marks(model, level) return 'celeriac:marks:' .. model .. ':' .. LEVEL[level] end
--- hash: level -> bytes waiting, and 'turn' -> jobs claimed; until the model is removed.
+-- hash: level -> bytes waiting, and 'turn' -> contested claims; until the model is removed.
 function key.totals(model) return 'celeriac:totals:' .. model end
 -- hashes: replica -> jobs that it holds, and -> when it last claimed; while it holds any.
 function key.running(model) return 'celeriac:running:' .. model end
