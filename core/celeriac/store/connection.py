@@ -132,9 +132,10 @@ class AsyncStore:
         self._wire: Wire | None = None
         self._connecting = asyncio.Lock()
 
-    async def run(self, call: Call[T]) -> T:
+    async def run(self, call: Call[T], after: Command | None = None) -> T:
+        """Redis makes the call as soon as the blocking command `after` ends."""
         try:
-            reply = await self.command(*call.by_function())
+            reply = await self.command(*call.by_function(), after=after)
         except exceptions.ResponseError as error:
             if not lacks_library(error):
                 raise
@@ -143,10 +144,10 @@ class AsyncStore:
             reply = await self.command(*call.by_source())
         return call.decode(reply)
 
-    async def command(self, *words: str | bytes | float) -> Any:
+    async def command(self, *words: str | bytes | float, after: Command | None = None) -> Any:
         with reaching_redis():
             wire = self._wire if self._wire and self._wire.is_open() else await self._reconnect()
-            return await wire.ask(words)
+            return await wire.ask(words, after)
 
     async def new_wire(self, on_message: OnMessage | None = None) -> Wire:
         connection = self._pool.make_connection()

@@ -63,6 +63,10 @@ def exchange(
     )
 
 
+def settle(replica: str, outcomes: Sequence[Outcome]) -> Call[None]:
+    return call("settle", ignore, replica=replica, outcomes=outcomes)
+
+
 def renew(replicas: Iterable[ReplicaInfo], announce: bool) -> Call[bool]:
     """Extend leases. Gives False if the worker should register its models again."""
     entries = [{"id": info.id, "info": msgspec.json.encode(info).decode()} for info in replicas]

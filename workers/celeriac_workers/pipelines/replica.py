@@ -1,4 +1,4 @@
-"""The loop of a pipeline's replica: settle and claim, then wait for a bell or for a run to end."""
+"""The loops of a pipeline's replica: one claims runs, and another settles those that end."""
 
 import asyncio
 import sys
@@ -19,8 +19,9 @@ from celeriac_workers.replica.memory import is_past_cap
 from celeriac_workers.replica.queue import JOBS_FAILED_AT_ONCE, is_served_elsewhere
 from celeriac_workers.replica.reporter import Reporter
 
-_CHORES_EVERY_S = 0.1
-_BELL_WAIT_S = 1.0
+_RETRY_S = 0.1
+# A claim also tells of runs that were canceled, and of work while there is no room.
+_CLAIM_EVERY_S = 0.1
 _MAX_CLAIM = 256
 
 
@@ -40,10 +41,16 @@ class PipelineReplica:
         self._reporter = reporter
         self._store = AsyncStore(assignment.redis_url)
         self._desk = Desk(self._store)
-        self._is_due = asyncio.Event()
-        self._has_room = asyncio.Event()
+        # A connection of their own, since claims wait behind the bell.
+        self._claims = AsyncStore(assignment.redis_url)
+        self._may_have_room = asyncio.Event()
+        self._has_outcomes = asyncio.Event()
         self._pipeline = HostedPipeline(
-            assignment.models[0], self._desk, reporter.state_changed, self._end, self._is_due.set
+            assignment.models[0],
+            self._desk,
+            reporter.state_changed,
+            self._end,
+            self._may_have_room.set,
         )
         self._unsettled: list[Outcome] = []
         self._is_serving = True
@@ -61,21 +68,23 @@ class PipelineReplica:
         calm_collector()
 
         async with self._desk.open(), asyncio.TaskGroup() as tasks:
-            helpers = [tasks.create_task(duty) for duty in (self._hear_bells(), self._do_chores())]
+            helpers = [tasks.create_task(duty) for duty in (self._settle(), self._do_chores())]
+            more = True
             while self._is_serving or pipeline.held or self._unsettled:
-                await self._is_due.wait()
-                self._is_due.clear()
                 try:
-                    await self._take_turn()
+                    more = await self._take_turn(is_queue_empty=not more)
                 except StoreUnavailable:
                     self._may_have_lost_a_claim = True
-                    await asyncio.sleep(_CHORES_EVERY_S)
+                    await asyncio.sleep(_RETRY_S)
             for helper in helpers:
                 helper.cancel()
 
-    async def _take_turn(self) -> None:
+    async def _take_turn(self, is_queue_empty: bool) -> bool:
+        """Says whether messages are left."""
         pipeline = self._pipeline
-        claim = await self._exchange()
+        self._may_have_room.clear()
+        room, overdraft = self._room()
+        claim = await self._claim(room, overdraft, waits_for_bell=is_queue_empty and room > 0)
         for job_id in claim.dropped:
             if record := pipeline.drop(job_id):
                 self._reporter.dropped(record)
@@ -85,13 +94,9 @@ class PipelineReplica:
         is_wanted = claim.more or self._assignment.preload
         if is_wanted and self._is_serving and pipeline.may_load():
             pipeline.load()
-            self._is_due.set()
-        if claim.more and claim.jobs:
-            self._is_due.set()
-        if self._room()[0]:
-            self._has_room.set()
-        else:
-            self._has_room.clear()
+        elif not claim.jobs and (claim.more or not room):
+            await self._may_have_room.wait()
+        return claim.more
 
     def _room(self) -> tuple[int, int]:
         pipeline, replica = self._pipeline, self._assignment.replica_id
@@ -103,17 +108,18 @@ class PipelineReplica:
             return 0, 0
         return JOBS_FAILED_AT_ONCE * self._is_serving, 0
 
-    async def _exchange(self) -> Claim:
+    async def _claim(self, room: int, overdraft: int, waits_for_bell: bool) -> Claim:
+        """Nothing else claims, so the room can only grow while this waits."""
         pipeline, replica = self._pipeline, self._assignment.replica_id
         if self._may_have_lost_a_claim:
             known = [*pipeline.held, *(outcome.id for outcome in self._unsettled)]
-            await self._store.run(leases.disown(replica, known))
+            await self._claims.run(leases.disown(replica, known))
             self._may_have_lost_a_claim = False
-        outcomes, (room, overdraft) = self._unsettled[:], self._room()
-        claim = await self._store.run(
-            leases.exchange(replica, outcomes, pipeline.name, room, len(pipeline.held), overdraft)
+        bell = ("BLPOP", keys.BELL_PREFIX + pipeline.name, _CLAIM_EVERY_S)
+        claim = await self._claims.run(
+            leases.exchange(replica, [], pipeline.name, room, len(pipeline.held), overdraft),
+            after=bell if waits_for_bell else None,
         )
-        del self._unsettled[: len(outcomes)]
         for index, (record, _) in enumerate(claim.jobs):
             if record.stored and not record.stock:
                 message = await self._store.command("GET", keys.message(record.id))
@@ -123,23 +129,26 @@ class PipelineReplica:
     def _end(self, record: Record, outcome: Outcome) -> None:
         self._unsettled.append(outcome)
         self._reporter.ended(self._pipeline, [(record, outcome)])
-        self._is_due.set()
+        self._has_outcomes.set()
 
-    async def _hear_bells(self) -> None:
-        store, bell = AsyncStore(self._assignment.redis_url), keys.BELL_PREFIX + self._pipeline.name
+    async def _settle(self) -> None:
         while True:
-            await self._has_room.wait()
+            await self._has_outcomes.wait()
+            outcomes = self._unsettled[:]
             try:
-                if await store.command("BLPOP", bell, _BELL_WAIT_S):
-                    self._is_due.set()
+                await self._store.run(leases.settle(self._assignment.replica_id, outcomes))
             except StoreUnavailable:
-                await asyncio.sleep(_CHORES_EVERY_S)
+                await asyncio.sleep(_RETRY_S)
+                continue
+            del self._unsettled[: len(outcomes)]
+            self._may_have_room.set()
+            if not self._unsettled:
+                self._has_outcomes.clear()
 
     async def _do_chores(self) -> None:
         while True:
             self._reporter.flush()
             if self._link.receive() or (self._is_serving and is_past_cap(self._pipeline)):
                 self._is_serving = False
-            # A turn also tells of runs that were canceled, and of work while there is no room.
-            self._is_due.set()
-            await asyncio.sleep(_CHORES_EVERY_S)
+            self._may_have_room.set()
+            await asyncio.sleep(_CLAIM_EVERY_S)

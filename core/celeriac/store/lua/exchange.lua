@@ -7,24 +7,6 @@ local TURNS = 20
 local STRICT = { HIGH, NORMAL, LOW, LOWEST }
 local ORDER_AT_TURN = { [9] = { NORMAL, HIGH, LOW, LOWEST }, [19] = { LOW, LOWEST, NORMAL, HIGH } }
 
-local function settle(outcome)
-  local job = load_job(outcome.id)
-  -- The job has ended, or its lease ran out and it is someone else's: this result is late.
-  if not job or job.replica ~= args.replica then return end
-  if outcome.status == 'deferred' then
-    stop_running(job)
-    job.status, job.started_at, job.attempts = 'queued', nil, job.attempts - 1
-    save_job(job)
-    call('ZADD', key.countdowns, outcome.until_at, job.id)
-  elseif is_overdue(job) then
-    finish(job, { status = 'expired', error = EXPIRED })
-  else
-    job.batch_size = outcome.batch_size or job.batch_size
-    job.model_version, job.warnings = outcome.model_version, outcome.warnings
-    finish(job, outcome)
-  end
-end
-
 local lists, level_of = {}, {}
 for level = HIGH, LOWEST do
   lists[level] = key.queue(args.model, level)
@@ -85,7 +67,7 @@ local function claim(has_rivals)
   return claimed, is_drained
 end
 
-for _, outcome in ipairs(args.outcomes) do settle(outcome) end
+for _, outcome in ipairs(args.outcomes) do settle(args.replica, outcome) end
 
 local leased = tonumber(call('ZSCORE', key.leases, args.replica) or 0) > now
 local filled_lists = leased and call('EXISTS', unpack(lists)) or 0

@@ -1,4 +1,4 @@
--- Taking jobs back from a replica.
+-- Taking jobs back from a replica, with their outcomes or without.
 
 -- A crash may be bad luck, so a job gets three. A job that hangs alone would hang again.
 local MAX_STRIKES = { model_crashed = 3, model_timeout = 1 }
@@ -6,6 +6,24 @@ local MAX_STRIKES = { model_crashed = 3, model_timeout = 1 }
 -- try one by one. They are tried so only after this many attempts.
 local PIPELINE_PATIENCE = 4
 local MAX_ATTEMPTS = 25
+
+local function settle(replica, outcome)
+  local job = load_job(outcome.id)
+  -- The job has ended, or its lease ran out and it is someone else's: this result is late.
+  if not job or job.replica ~= replica then return end
+  if outcome.status == 'deferred' then
+    stop_running(job)
+    job.status, job.started_at, job.attempts = 'queued', nil, job.attempts - 1
+    save_job(job)
+    call('ZADD', key.countdowns, outcome.until_at, job.id)
+  elseif is_overdue(job) then
+    finish(job, { status = 'expired', error = EXPIRED })
+  else
+    job.batch_size = outcome.batch_size or job.batch_size
+    job.model_version, job.warnings = outcome.model_version, outcome.warnings
+    finish(job, outcome)
+  end
+end
 
 -- Whether a job whose process died has run out of chances.
 local function accuse(job, blame, is_culprit)
