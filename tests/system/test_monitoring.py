@@ -4,6 +4,7 @@ import msgspec
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks import load
 from celeriac.store.tallies import GatewayLoad, Histogram
 from celeriac_api.answers import ModelActivity
 from celeriac_api.status import bottleneck
@@ -53,6 +54,23 @@ def test_any_gateway_reports_the_whole_system_with_or_without_a_worker(stack):
     (model,) = one.get("/v1/status").json()["models"]
     assert model["rate"] > 0
     assert 0.08 < model["p50_s"] <= model["p99_s"]
+
+
+def test_every_success_is_counted_once_however_many_end_between_readings(stack):
+    stack.add_puppet("a", batch={"max_size": 300}, group="g")
+    stack.add_puppet("b", group="g")
+    stack.start_redis()
+    api = stack.gateway().api
+    requests = [load.post(f"/v1/models/{model}/jobs", {"input": 1}) for model in "aaab"]
+    load.closed_loop(api.port, lambda n: requests[n % 4], clients=8, count=400)
+
+    stack.worker()
+    eventually(lambda: not stack.leftovers())
+
+    for seen in (metrics(api), metrics(api)):
+        for model, count in (("a", 300), ("b", 100)):
+            assert seen["jobs_total", model, "succeeded"] == count
+            assert seen["queue_seconds_count", model] == seen["batch_size_count", model] == count
 
 
 def test_a_quantile_lies_in_its_bucket():

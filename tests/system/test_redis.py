@@ -11,7 +11,7 @@ import redis
 from benchmarks import load
 from celeriac.errors import ConfigError
 from celeriac.store.connection import FORMAT_VERSION, Store
-from tests.harness import eventually, free_port
+from tests.harness import ROOT, eventually, free_port
 
 
 def test_work_and_waiters_resume_after_three_restarts_under_load(stack, gate):
@@ -44,6 +44,37 @@ def test_work_and_waiters_resume_after_three_restarts_under_load(stack, gate):
     for reply in traffic.result():
         if reply.status == 202:
             assert api.ended(reply.json()["id"])["output"]["echo"] == reply.number
+    eventually(lambda: not stack.leftovers())
+
+
+def test_a_pipeline_answers_every_accepted_run_through_cut_connections_and_a_restart(stack):
+    stack.add_puppet("echo")
+    flows = [ROOT / "tests" / "models" / "flows.py"]
+    stack.add_model("flow", flows, runtime="pipeline", source="flows.py:script", max_concurrency=8)
+    server = stack.start_redis()
+    stack.worker()
+    api = stack.gateway().api
+    api.await_ready("echo", "flow")
+
+    def request(n):
+        return load.post("/v1/models/flow/jobs", {"input": [["call", "echo", n]]})
+
+    def await_progress():
+        before = len(stack.inputs_seen("echo"))
+        eventually(lambda: traffic.done() or len(stack.inputs_seen("echo")) > before + 20)
+
+    with ThreadPoolExecutor() as pool:
+        traffic = pool.submit(load.open_loop, api.port, request, [(200, 4)])
+        for _ in range(5):
+            await_progress()
+            stack.redis.client_kill_filter(_type="normal")
+        server.stop(signal.SIGKILL)
+        server.start()
+
+    accepted = [reply for reply in traffic.result() if reply.status == 202]
+    assert len(accepted) > 100
+    for reply in accepted:
+        assert api.ended(reply.json()["id"])["output"][0]["echo"] == reply.number
     eventually(lambda: not stack.leftovers())
 
 

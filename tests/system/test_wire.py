@@ -8,8 +8,9 @@ import uvloop
 from redis.exceptions import ResponseError
 
 from celeriac.errors import StoreUnavailable
-from celeriac.store import connection
+from celeriac.store import connection, intake
 from celeriac.store.connection import AsyncStore
+from tests.harness import eventually
 
 
 @pytest.fixture
@@ -43,6 +44,20 @@ def test_each_caller_gets_its_own_reply_among_errors_and_callers_that_left(with_
     assert isinstance(left, asyncio.CancelledError)
     assert isinstance(error, ResponseError)
     assert (long, nothing, last) == (b"a" * 3_000_000, None, b"z")
+
+
+def test_a_call_behind_a_blocking_command_gets_its_own_reply_when_that_ends(with_store, stack):
+    async def scenario(store):
+        await store.run(intake.backlogs(["m"]))
+        call = asyncio.create_task(store.run(intake.backlogs(["m"]), after=("BLPOP", "bell", 0)))
+        await asyncio.to_thread(eventually, lambda: stack.redis.info()["blocked_clients"])
+        stack.redis.lpush("model.m", "message")
+        stack.redis.lpush("bell", 1)
+        return await call, await store.command("ECHO", "next")
+
+    (backlog,), reply = with_store(scenario)
+
+    assert (backlog.queued, reply) == ((1, 0, 0), b"next")
 
 
 def test_a_silent_redis_fails_the_calls_and_their_late_replies_reach_nobody(
