@@ -7,7 +7,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks import load
+from benchmarks import feature_store, load
 from benchmarks.report import pss_mib, run_cases, spread
 from tests.examples import add_example, start_feature_store
 
@@ -108,10 +108,11 @@ def stopped(report, stack, scale):
 
 def fetch(report, stack, scale):
     add_example(stack, "features")
-    start_feature_store(stack)
+    start_feature_store(stack, feature_store.__file__)
     api = stack.serve(flower=True).api
     api.await_ready("score", "churn", "fraud", "upsell")
-    customers, seconds = [{"customer": n} for n in range(1, 1000)], 8 * scale
+    # Long, because all 200 clients start in the same instant and take a second or two to spread.
+    customers, seconds = [{"customer": n} for n in range(1, 1000)], 30 * scale
     one, three = requests_of("score", customers, models=["churn"]), requests_of("score", customers)
     load.closed_loop(api.port, three, clients=200, seconds=3)
 

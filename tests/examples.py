@@ -14,9 +14,9 @@ def add_example(stack, name):
     subprocess.run([sys.executable, stack.repository / "make_models.py"], check=True)
 
 
-def start_feature_store(stack):
+def start_feature_store(stack, script=None):
     port = free_port()
-    stack.start("store", [sys.executable, stack.repository / "store.py", port])
+    stack.start("store", [sys.executable, script or stack.repository / "store.py", port])
     manifest = stack.repository / "score" / "model.yaml"
     manifest.write_text(manifest.read_text().replace(":8100", f":{port}"))
     url = f"http://127.0.0.1:{port}/features"
