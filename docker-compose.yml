@@ -64,6 +64,8 @@ services:
       - always
       - --auto-aof-rewrite-min-size
       - 256mb
+      - --rdbcompression
+      - "no"
       - --save
       - ""
       - --maxmemory

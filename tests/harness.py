@@ -248,6 +248,8 @@ class Stack:
             "no",
             "--auto-aof-rewrite-min-size",
             "256mb",
+            "--rdbcompression",
+            "no",
         ]
         process = self.start(
             "redis", [shutil.which("redis-server") or "valkey-server", *base, *options]

@@ -30,6 +30,8 @@ spec:
             - always
             - --auto-aof-rewrite-min-size
             - 256mb
+            - --rdbcompression
+            - "no"
             - --save
             - ""
             - --maxmemory

@@ -58,10 +58,11 @@ def test_the_gateway_flower_and_redis_each_want_a_login(deployment):
 def test_redis_syncs_every_write_and_evicts_nothing(deployment):
     server = redis.Redis.from_url(deployment.keeper.variables["CELERIAC_REDIS_URL"])
 
-    assert server.config_get("appendonly", "appendfsync", "maxmemory-policy") == {
+    assert server.config_get("appendonly", "appendfsync", "maxmemory-policy", "rdbcompression") == {
         "appendonly": "yes",
         "appendfsync": "always",
         "maxmemory-policy": "noeviction",
+        "rdbcompression": "no",
     }
     assert server.config_get("auto-aof-*-size") == {"auto-aof-rewrite-min-size": str(256 * 2**20)}
 

@@ -25,6 +25,7 @@ def test_it_prints_a_curl_line_restarts_children_and_leaves_no_process_behind(st
     assert "runtme: unknown key; did you mean 'runtime'?" in serve.log()
     assert stack.redis.config_get("append*sync") == {"appendfsync": "always"}
     assert list(stack.redis.config_get("auto-aof-rewrite-min-size").values()) == [str(256 * 2**20)]
+    assert stack.redis.config_get("rdbcompression") == {"rdbcompression": "no"}
     assert stat.S_IMODE(stack.state.stat().st_mode) == 0o700
     with pytest.raises(redis.AuthenticationError):
         redis.Redis.from_url(re.sub("//.*@", "//", stack.redis_url)).ping()

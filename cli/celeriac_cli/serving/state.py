@@ -67,8 +67,9 @@ class StateFolder:
             'save ""',
             "appendonly yes",
             f"appendfsync {_FSYNC[durability]}",
-            # Each rewrite delays requests, and at the default they come often enough to set p99.
+            # Each rewrite delays requests, so these two make them rarer and shorter.
             "auto-aof-rewrite-min-size 256mb",
+            "rdbcompression no",
             f"maxmemory {int(memory_bytes() * _REDIS_MEMORY_SHARE)}",
             "maxmemory-policy noeviction",
         ]

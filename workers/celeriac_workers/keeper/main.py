@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from celeriac.errors import StoreUnavailable
 from celeriac.logs import Outage
+from celeriac.processes import calm_collector
 from celeriac.settings import Settings
 from celeriac.sql.database import Database
 from celeriac.sql.history import History
@@ -28,6 +29,7 @@ def run_keeper(settings: Settings) -> None:
     database = Database(settings.database)
     database.create_if_missing()
     await_redis(store)
+    calm_collector()
     asyncio.run(_keep(settings, Upkeep(store), Archiver(settings, store, History(database))))
 
 
