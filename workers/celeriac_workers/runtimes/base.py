@@ -4,9 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Params = dict[str, Any]
+
+
+class Usage(NamedTuple):
+    input_tokens: int
+    output_tokens: int
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class Setup:
     dtype: str = "auto"
     max_batch_size: int = 32
     options: dict[str, Any] = field(default_factory=dict)
+    adapter: Path | None = None
+    """A local folder with a LoRA adapter, to merge into the model in `source`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +34,19 @@ class Request:
     input: Any
     params: Params
     """The job's params over the manifest's."""
+    caller: str | None = None
+    """The name of its API key. Work is shared only between the jobs of one caller."""
+    tokens: Sequence[int] = ()
+    """For a generator: the tokens of the job's pieces so far, which it continues from."""
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """What a job has generated since its last piece. Its pieces, joined, are its text."""
+
+    id: str
+    text: str
+    tokens: Sequence[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +55,7 @@ class Answer:
     output: Any
     batch_size: int
     warnings: Sequence[str] = ()
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True, slots=True)
