@@ -1,0 +1,144 @@
+"""Linear layers whose weights are laid out once for the C++ kernel. csrc/tile.h has the layout."""
+
+import math
+import mmap
+from contextlib import suppress
+from ctypes import CDLL
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from celeriac_workers.kernels import library
+from celeriac_workers.kernels.interface import ACTIVATIONS, Dense, Linear, Norm
+
+PANEL_VECTORS = 2
+WORD_BYTES = 4
+INT16_MAX = 2**15 - 1
+SMALLEST_STEP = 1e-30  # For a row of zeros.
+
+
+class Arena:
+    """Memory for a model's weights, end to end and on huge pages, which are faster to stream."""
+
+    REGION_BYTES = 256 << 20
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        if len(self._free) < tensor.nbytes:
+            # Pages cost nothing until they are written, and go back with the last tensor.
+            region = mmap.mmap(-1, max(self.REGION_BYTES, tensor.nbytes), mmap.MAP_PRIVATE)
+            with suppress(OSError):  # This Linux has no huge pages.
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._free = torch.frombuffer(region, dtype=torch.uint8)
+        taken, self._free = self._free[: tensor.nbytes], self._free[tensor.nbytes :]
+        return taken.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def max_norm(width: int) -> float:
+    """The longest that a row may be before rounding, for every dot product to fit in 32 bits."""
+    return math.isqrt(2**31 - 1) - math.sqrt(width)
+
+
+def to_int16(weight: Tensor, longest: float = math.inf) -> tuple[Tensor, Tensor]:
+    """Gives the integers, and the value of one step for each row."""
+    steps = torch.maximum(weight.abs().amax(1) / INT16_MAX, weight.norm(dim=1) / longest)
+    steps = steps.clamp_(min=SMALLEST_STEP)
+    return (weight / steps[:, None]).round_().short(), steps
+
+
+def check_matrix(name: str, tensor: Tensor, *shape: int) -> None:
+    """The kernels see only an address, so anything else would corrupt memory."""
+    if not (
+        tensor.shape == shape
+        and tensor.dtype is torch.float32
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+    ):
+        raise ValueError(
+            f"{name} must be contiguous float32 on the CPU, of the shape {shape}. "
+            f"Got {tensor.dtype} on {tensor.device}, of the shape {tuple(tensor.shape)}."
+        )
+
+
+class PackedLinear(Linear):
+    def __init__(self, dense: Dense, kernels: CDLL, arena: Arena, int16: bool) -> None:
+        self._run = kernels.linear
+        self._lanes: int = kernels.lanes()
+        self._is_gated = dense.is_gated
+        self._addressed: list[Tensor] = []
+        rows, self._inputs = dense.weight.shape
+        if dense.is_gated and rows % 2:
+            raise ValueError(f"A gated layer needs an even number of rows, not {rows}.")
+        self._outputs = rows // 2 if dense.is_gated else rows
+
+        weight, self._steps = dense.weight.float(), None
+        if int16:
+            weight, self._steps = to_int16(weight, max_norm(self._inputs))
+        self._dtype = weight.dtype
+        self._panels = arena.copy_of(self._as_panels(weight))
+        bias = torch.zeros(rows) if dense.bias is None else dense.bias
+        self._layer = library.Linear(
+            panels=self._panels.data_ptr(),
+            bias=self._address_by_column(bias, rows),
+            steps=None if self._steps is None else self._address_by_column(self._steps, rows),
+            inputs=self._inputs,
+            outputs=self._outputs,
+            depth=self._panels.shape[1] // self._lanes,
+            activation=ACTIVATIONS.index(dense.activation),
+            norm_before=self._norm(dense.norm_before, self._inputs),
+            norm_after=self._norm(dense.norm_after, self._outputs),
+            max_norm=max_norm(self._inputs),
+            is_gated=dense.is_gated,
+        )
+
+    def __call__(self, inputs: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows = inputs.shape[0]
+        check_matrix("The input", inputs, rows, self._inputs)
+        if residual is None:
+            outputs = inputs.new_empty(rows, self._outputs)
+        else:
+            check_matrix("The residual", outputs := residual, rows, self._outputs)
+        self._run(self._layer, inputs.data_ptr(), rows, residual is not None, outputs.data_ptr())
+        return outputs
+
+    def weight_rows(self, indexes: Tensor) -> Tensor:
+        columns = PANEL_VECTORS * self._lanes
+        words = self._panels[indexes // columns, :, indexes % columns].contiguous()
+        rows = words.view(self._dtype)[:, : self._inputs]
+        return rows.contiguous() if self._steps is None else rows * self._steps[indexes, None]
+
+    def _by_column(self, matrix: Tensor) -> Tensor:
+        """Its rows, padded to whole panels. In a gated layer's, each half gives one vector."""
+        parts = matrix.unflatten(0, (2 if self._is_gated else 1, -1))
+        per_panel = PANEL_VECTORS * self._lanes // len(parts)
+        padded = pad(parts, (0, 0, 0, -self._outputs % per_panel))
+        return padded.unflatten(1, (-1, per_panel)).transpose(0, 1).flatten(0, 2)
+
+    def _as_panels(self, weight: Tensor) -> Tensor:
+        """By panel, word and column."""
+        per_vector = self._lanes * WORD_BYTES // weight.itemsize
+        padded = pad(self._by_column(weight), (0, -self._inputs % per_vector)).contiguous()
+        words = padded.view(torch.int32)
+        return words.unflatten(0, (-1, PANEL_VECTORS * self._lanes)).transpose(1, 2)
+
+    def _address_by_column(self, vector: Tensor, rows: int) -> int:
+        check_matrix("The bias", vector, rows)
+        by_column = self._by_column(vector[:, None]).flatten()
+        return self._address(by_column, len(by_column))
+
+    def _norm(self, norm: Norm | None, width: int) -> library.Norm:
+        if norm is None:
+            return library.Norm()
+        bias = None if norm.bias is None else self._address(norm.bias, width)
+        return library.Norm(
+            self._address(norm.weight, width), bias, norm.epsilon, norm.subtracts_mean
+        )
+
+    def _address(self, vector: Tensor, length: int) -> int:
+        """Of a copy, which lives as long as this layer and keeps no checkpoint's file mapped."""
+        self._addressed.append(vector.clone())
+        check_matrix("A norm's weight or bias", self._addressed[-1], length)
+        return self._addressed[-1].data_ptr()

@@ -1,0 +1,140 @@
+// A linear layer, fused with what surrounds it:
+//
+//   out = norm_after(residual + activation(norm_before(in) · weight + bias))
+//
+// A row's result doesn't depend on the other rows, or on the number of threads.
+#include "activations.h"
+#include "norm.h"
+#include "quantize.h"
+#include "tile.h"
+
+// Mirrored in library.py. cpu_linear.py lays out the arrays, and pads them to whole panels.
+struct Linear {
+  const Vec* panels;
+  const float* bias;
+  const float* steps;  // The value of one integer step, by column. Null for float32.
+  Size inputs, outputs;
+  Size depth;  // The vectors that one packed row of inputs takes.
+  Activation activation;
+  Norm norm_before, norm_after;
+  float max_norm;  // See quantize.h.
+  bool is_gated;   // A panel's first vector holds gates, and its second what they multiply.
+};
+
+namespace {
+
+// Inputs go in blocks that stay in a core's second-level cache while every panel passes by.
+constexpr Size BLOCK_BYTES = 256 * 1024;
+
+// Some rows of a call, in tiles of nearly equal size: a tile of few rows wastes its loads.
+struct Block {
+  Size rows, tiles, rows_per_tile;
+  Vec* packed;
+  float* steps;  // The value of one integer step, by row.
+};
+
+Block pack_block(const Linear& layer, const float* in, Size rows) {
+  static thread_local Scratch packed, steps;
+  const Size tiles = divide_up(rows, TILE_ROWS);
+  const Block block = {rows, tiles, divide_up(rows, tiles),
+                       packed.vectors(tiles * TILE_ROWS * layer.depth), steps.floats(rows)};
+
+#pragma omp parallel for if (rows >= PARALLEL_ROWS)
+  for (Size row = 0; row < rows; row++) {
+    const float* from = in + row * layer.inputs;
+    if (layer.norm_before.weight) {
+      static thread_local Scratch scratch;
+      float* normalized = scratch.floats(layer.inputs);
+      normalize(layer.norm_before, from, layer.inputs, normalized);
+      from = normalized;
+    }
+    const Size tile = row / block.rows_per_tile;
+    Vec* to = block.packed + tile * TILE_ROWS * layer.depth + row % block.rows_per_tile;
+    if (layer.steps) {
+      block.steps[row] = pack_row_as_int16(from, layer.inputs, layer.depth, layer.max_norm, to);
+    } else {
+      pack_row(from, layer.inputs, layer.depth, to);
+    }
+  }
+  return block;
+}
+
+Size outputs_per_panel(const Linear& layer) { return layer.is_gated ? LANES : PANEL_COLUMNS; }
+
+// Turns one row's sums for one panel into outputs.
+template <Format FORMAT>
+inline void finish_row(const Linear& layer, Size panel, const Vec* sums, float row_step,
+                       bool adds, float* out) {
+  Vec values[PANEL_VECTORS];
+  for (Size v = 0; v < PANEL_VECTORS; v++) {
+    const Size column = panel * PANEL_COLUMNS + v * LANES;
+    const Vec bias = load(layer.bias + column);
+    values[v] = FORMAT == Format::INT16 ? fma(sums[v] * row_step, load(layer.steps + column), bias)
+                                        : sums[v] + bias;
+  }
+
+  const auto write = [&](Size column, Vec result) {
+    const Size left = layer.outputs - column;
+    store(out + column, adds ? result + load(out + column, left) : result, left);
+  };
+  const Size first = panel * outputs_per_panel(layer);
+  if (layer.is_gated) {
+    write(first, activate(layer.activation, values[0]) * values[1]);
+  } else {
+    write(first, activate(layer.activation, values[0]));
+    write(first + LANES, activate(layer.activation, values[1]));
+  }
+}
+
+template <Format FORMAT>
+void multiply_block(const Linear& layer, const Block& block, bool adds, float* out) {
+  const Size panels = divide_up(layer.outputs, outputs_per_panel(layer));
+  const Size words = layer.depth * LANES;
+  // With few rows the time goes in reading weights, so a panel's tiles fetch the next between them.
+  const Size stride = divide_up(PANEL_VECTORS * sizeof(Vec), block.tiles);
+
+#pragma omp parallel for schedule(guided)
+  for (Size panel = 0; panel < panels; panel++) {
+    const Vec* weights = layer.panels + panel * words * PANEL_VECTORS;
+    const char* next = reinterpret_cast<const char*>(weights + words * PANEL_VECTORS);
+    for (Size tile = 0; tile < block.tiles; tile++) {
+      const Size first = tile * block.rows_per_tile;
+      const Size count = std::min(block.rows_per_tile, block.rows - first);
+      TileSums sums;
+      multiply<FORMAT>(count, block.packed + tile * TILE_ROWS * layer.depth, weights, layer.depth,
+                       {next + tile * stride * words, stride}, sums);
+      for (Size row = first; row < first + count; row++) {
+        finish_row<FORMAT>(layer, panel, sums[row - first], block.steps[row], adds,
+                           out + row * layer.outputs);
+      }
+    }
+  }
+}
+
+void normalize_rows(const Norm& norm, float* matrix, Size rows, Size width) {
+#pragma omp parallel for if (rows >= PARALLEL_ROWS)
+  for (Size row = 0; row < rows; row++) {
+    normalize(norm, matrix + row * width, width, matrix + row * width);
+  }
+}
+
+}  // namespace
+
+// Both matrices are contiguous. With `adds`, `out` holds the residual.
+EXPORT void linear(const Linear& layer, const float* in, Size rows, bool adds, float* out) {
+  const Size tile_bytes = TILE_ROWS * layer.depth * sizeof(Vec);
+  Size blocks_left = divide_up(divide_up(rows, TILE_ROWS), divide_up(BLOCK_BYTES, tile_bytes));
+  for (; rows > 0; blocks_left--) {
+    const Size tiles = divide_up(divide_up(rows, TILE_ROWS), blocks_left);
+    const Block block = pack_block(layer, in, std::min(rows, tiles * TILE_ROWS));
+    if (layer.steps) {
+      multiply_block<Format::INT16>(layer, block, adds, out);
+    } else {
+      multiply_block<Format::FLOAT32>(layer, block, adds, out);
+    }
+    if (layer.norm_after.weight) normalize_rows(layer.norm_after, out, block.rows, layer.outputs);
+    in += block.rows * layer.inputs;
+    out += block.rows * layer.outputs;
+    rows -= block.rows;
+  }
+}
