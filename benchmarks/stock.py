@@ -4,39 +4,44 @@ Each `load` gives a function from a list of requests to their outputs, in Celeri
 """
 
 import json
-from functools import cache
 from importlib.metadata import version
 
 from benchmarks.workloads import OUTPUT
 
 
-def load(workload, prepacked=False):
-    loaders = {"seq2seq": _generator, "text-classification": _classifier, "sklearn": _estimator}
-    return loaders[workload.runtime](workload.source, prepacked)
+def load(workload):
+    loaders = {
+        "seq2seq": _generator,
+        "text-generation": _chat_model,
+        "text-classification": _classifier,
+        "embedding": _embedder,
+        "sklearn": _estimator,
+    }
+    return loaders[workload.runtime](workload.source)
 
 
-def expected(workload, numbers):
-    """The essence of the stock output for each numbered request, run alone. Kept between runs."""
+def expected(workload, requests):
+    """The essence of the stock output for each request, run alone. Kept between runs.
+
+    `requests` are JSON texts, and so are the keys of the result.
+    """
     libraries = "-".join(version(name) for name in ("torch", "transformers", "scikit-learn"))
     file = OUTPUT / "expected" / f"{workload.name}-{libraries}.json"
     known = json.loads(file.read_text()) if file.exists() else {}
-    keys = {number: json.dumps(workload.request(number)) for number in numbers}
-    if missing := set(keys.values()) - known.keys():
-        predict = _load_once(workload)
+    if missing := set(requests) - known.keys():
+        print(f"Running the stock model on {len(missing)} inputs, each alone", flush=True)
+        predict = load(workload)
         known |= {key: workload.essence(predict([json.loads(key)])[0]) for key in missing}
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(known))
-    return {number: known[key] for number, key in keys.items()}
+    return known
 
 
-_load_once = cache(load)
-
-
-def _generator(source, prepacked):
+def _generator(source):
     import torch
     from transformers import AutoModelForSeq2SeqLM
 
-    model, encode, tokenizer = _checkpoint(AutoModelForSeq2SeqLM, source, prepacked)
+    model, encode, tokenizer = _checkpoint(AutoModelForSeq2SeqLM, source)
     end = model.generation_config.eos_token_id
 
     def output(tokens):
@@ -56,11 +61,43 @@ def _generator(source, prepacked):
     return predict
 
 
-def _classifier(source, prepacked):
+def _chat_model(source):
+    from transformers import AutoModelForCausalLM
+
+    model, _, tokenizer = _checkpoint(AutoModelForCausalLM, source)
+
+    def output(request):
+        messages = request["input"]["messages"]
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        tokens = model.generate(**prompt, **request["params"])[0, prompt["input_ids"].shape[1] :]
+        return {"text": tokenizer.decode(tokens, skip_special_tokens=True), "tokens": len(tokens)}
+
+    # Only the expected outputs come from here, so it needs no batches.
+    return lambda requests: list(map(output, requests))
+
+
+def _embedder(source):
+    import torch
+    from transformers import AutoModel
+
+    model, encode, _ = _checkpoint(AutoModel, source)
+
+    @torch.inference_mode()
+    def predict(requests):
+        batch = encode(requests)
+        sums = (model(**batch).last_hidden_state * batch["attention_mask"][:, :, None]).sum(1)
+        return torch.nn.functional.normalize(sums).tolist()
+
+    return predict
+
+
+def _classifier(source):
     import torch
     from transformers import AutoModelForSequenceClassification
 
-    model, encode, _ = _checkpoint(AutoModelForSequenceClassification, source, prepacked)
+    model, encode, _ = _checkpoint(AutoModelForSequenceClassification, source)
 
     @torch.inference_mode()
     def predict(requests):
@@ -73,16 +110,12 @@ def _classifier(source, prepacked):
     return predict
 
 
-def _checkpoint(model_class, source, prepacked):
+def _checkpoint(model_class, source):
     import torch
     from transformers import AutoTokenizer
 
     model = model_class.from_pretrained(source, dtype=torch.float32).eval().requires_grad_(False)
     tokenizer = AutoTokenizer.from_pretrained(source)
-    if prepacked:
-        from celeriac_workers.runtimes.text.prepack import DECODER_ROWS, ENCODER_ROWS, prepack
-
-        prepack(model, DECODER_ROWS if model.config.is_encoder_decoder else ENCODER_ROWS)
 
     def encode(requests):
         texts = [request["input"] for request in requests]
@@ -91,7 +124,7 @@ def _checkpoint(model_class, source, prepacked):
     return model, encode, tokenizer
 
 
-def _estimator(source, _prepacked):
+def _estimator(source):
     import joblib
     import numpy as np
 

@@ -1,12 +1,15 @@
 """The models that benchmarks serve, and seeded requests for them."""
 
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 OUTPUT = Path(__file__).parent.parent / ".bench"
+LEAST_COSINE = 0.9999
+"""Two embeddings count as equal from here up."""
 
 _WHO = [
     "The city council", "A regional water company", "The transport ministry", "A farmers' union",
@@ -40,6 +43,11 @@ _BLAME = [
     "is a mess", "had me checking my watch", "is flat, tired and far too loud",
     "wastes every good idea that it has", "left the whole room cold", "never works",
 ]  # fmt: skip
+_ASKS = [
+    "Write a letter to the editor about this.", "Explain what this could mean for local people.",
+    "List the arguments for and against.", "Turn this into a short story.",
+    "What questions should a reporter ask next?", "Write a speech for the mayor about this.",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -52,10 +60,20 @@ class Workload:
     compared: tuple[str, ...] = ()
     """The members of an output that must be equal, if it is an object."""
 
+    def draw(self, seed):
+        """Bodies for Celeriac's `predict`: each has an `input`, and may have `params`.
+
+        Each seed gives other texts of the same lengths, so that no run meets a cached prompt.
+        """
+        return self.make_requests(self.source, random.Random(seed))
+
     @cached_property
     def requests(self):
-        """Bodies for Celeriac's `predict`: each has an `input`, and may have `params`."""
-        return self.make_requests(self.source, random.Random(0))
+        return self.draw(0)
+
+    @cached_property
+    def warm_up_requests(self):
+        return self.draw("warm-up")
 
     def request(self, number):
         return self.requests[number % len(self.requests)]
@@ -78,13 +96,21 @@ class Workload:
 
     def await_loaded(self, api):
         """Wait for Celeriac to load the model. A job is the quickest to hear of a failure."""
-        response = api.post(self.predict_path, json=self.request(0) | self.briefly, timeout=330)
+        request = self.warm_up_requests[-1] | self.briefly
+        response = api.post(self.predict_path, json=request, timeout=330)
         if response.status_code != 200:
             raise SystemExit(f"Celeriac can't serve {self.source}: {response.text}")
 
     def essence(self, output):
         """What two servers must agree on."""
         return [output[member] for member in self.compared] if self.compared else output
+
+    def likeness(self, output, expected):
+        """To an expected essence: the cosine of embeddings, and otherwise 1 if equal or 0."""
+        if self.runtime == "embedding":
+            dot = sum(a * b for a, b in zip(output, expected, strict=True))
+            return dot / (math.hypot(*output) * math.hypot(*expected))
+        return float(self.essence(output) == expected)
 
 
 def _prompts(source, rng):
@@ -105,6 +131,24 @@ def _articles(source, rng):
 def _reviews(source, rng):
     texts = _texts(source, _spaced(8, 200, 128, rng), lambda: _review(rng, 40))
     return [{"input": text} for text in texts]
+
+
+def _passages(source, rng):
+    texts = _texts(source, _spaced(8, 200, 384, rng), lambda: _news(rng, 16))
+    return [{"input": text} for text in texts]
+
+
+def _chats(_source, rng):
+    # The chat template adds its own system prompt, which is the prefix that all of them share.
+    return [
+        {
+            "input": {
+                "messages": [{"role": "user", "content": f"{_news(rng, 2)} {rng.choice(_ASKS)}"}]
+            },
+            "params": {"max_new_tokens": limit},
+        }
+        for limit in _spaced(32, 96, 40, rng)
+    ]
 
 
 def _flowers(_source, rng):
@@ -131,15 +175,19 @@ def _spaced(low, high, count, rng):
 
 def _texts(source, lengths, write):
     """Texts from `write`, each cut to one of `lengths` in tokens, special ones included."""
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(source)
-    texts = []
+    tokenizer, texts = _tokenizer(source), []
     for length in lengths:
         text = write()
         tokens = tokenizer(text, truncation=True, max_length=length, return_offsets_mapping=True)
         texts.append(text[: max(end for _, end in tokens["offset_mapping"])])
     return texts
+
+
+@cache
+def _tokenizer(source):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(source)
 
 
 def _train_iris(file):
@@ -160,5 +208,7 @@ SST2 = Workload(
     _reviews,
     ("label",),
 )
+MINILM = Workload("minilm", "embedding", "sentence-transformers/all-MiniLM-L6-v2", _passages)
+CHAT = Workload("chat", "text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", _chats, ("text",))
 IRIS = Workload("iris", "sklearn", str(OUTPUT / "iris" / "model.joblib"), _flowers)
-WORKLOADS = {workload.name: workload for workload in (FLAN, BART, SST2, IRIS)}
+WORKLOADS = {workload.name: workload for workload in (FLAN, BART, SST2, MINILM, CHAT, IRIS)}

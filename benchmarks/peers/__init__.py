@@ -1,5 +1,5 @@
-"""Celeriac against other model servers, alternated in one run.
+"""Celeriac against other model servers and inference engines, alternated in one run.
 
-`lineup` says who runs what, `running` starts them, `trials` loads them, and `targets`, `table`
-and `plots` read the saved results. `servers/` holds the code that each peer runs.
+`lineup` says who runs what, `starting` starts them, `trials` loads them, and `targets`, `table`
+and `plots` read the saved results. `servers/` and `engines/` hold the code that each peer runs.
 """

@@ -1,4 +1,4 @@
-"""Measure Celeriac against other model servers, and write a table and plots."""
+"""Measure Celeriac against other servers and inference engines, and write a table and plots."""
 
 import argparse
 import json
@@ -8,34 +8,33 @@ import statistics
 import sys
 from dataclasses import replace
 
-from benchmarks.peers import contest, environments, plots, table, targets
-from benchmarks.peers.lineup import CONTESTS
+from benchmarks.peers import contest, plots, starting, table, targets
+from benchmarks.peers.lineup import CONTESTS, NAMES, TEXT_CONTESTS
 from benchmarks.report import IMAGES
 from benchmarks.workloads import OUTPUT
 
 _LEAST_ROUNDS = 3
+_PEERS = sorted(NAMES.keys() - {"celeriac"})
 
 
 def main():
     arguments = _parse()
     # A trial run must not replace the figures that the docs show.
-    is_partial = arguments.peer or arguments.rounds < _LEAST_ROUNDS
+    is_filtered = arguments.peer or arguments.alone or arguments.variant
+    is_partial = is_filtered or arguments.rounds < _LEAST_ROUNDS or arguments.scale < 1
     folder = OUTPUT / ("partial" if is_partial else "results")
     folder.mkdir(parents=True, exist_ok=True)
-    names = [] if arguments.report else arguments.workload or list(CONTESTS)
-    chosen = {name: _only(CONTESTS[name], arguments.peer) for name in CONTESTS if name in names}
+    chosen = {} if arguments.report else _choose(arguments)
     if "iris" in chosen and not shutil.which("wrk"):
         sys.exit("The iris workload needs wrk. Install it with your system's package manager.")
-    for peer in {it.server for each in chosen.values() for it in each.contenders} - {"celeriac"}:
-        environments.python(peer)
+    for each in chosen.values():
+        for contender in each.contenders:
+            starting.install(contender, each.workload)
 
     for name, each in chosen.items():
         print(f"\n{each.title}", flush=True)
-        if len({contender.server for contender in each.contenders}) == 1:
-            print(f"Skipped. {each.note}")
-            continue
         if name == "deadline":
-            offered = 2 * _best_peers_capacity(_saved(folder))
+            offered = 2 * _best_servers_capacity(_saved(folder))
             each = replace(each, trials=[replace(it, offered=offered) for it in each.trials])
         result = contest.run(each, arguments.rounds, arguments.scale, OUTPUT / "logs" / name)
         (folder / f"{name}.json").write_text(json.dumps(result, indent=1))
@@ -46,15 +45,20 @@ def main():
     if not is_partial:
         IMAGES.mkdir(exist_ok=True)
         shutil.copy(folder / "peers.png", IMAGES)
-    just_run = {name: results[name] for name in chosen.keys() & results.keys()} or results
+    just_run = {name: results[name] for name in chosen} or results
+    print(f"\n{table.markdown(just_run)}\nThe table, plots and raw results are in {folder}.")
     sys.exit(not all(score.is_met for score in targets.scores(just_run)))
 
 
 def _parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     add = parser.add_argument
+    add("--engines", action="store_true", help="only the text workloads and their targets' peers")
     add("--workload", nargs="+", choices=CONTESTS, help="default: all")
-    add("--peer", nargs="+", choices=environments.PEERS, help="default: all")
+    peers = parser.add_mutually_exclusive_group()
+    peers.add_argument("--peer", nargs="+", choices=_PEERS, help="default: all")
+    peers.add_argument("--alone", action="store_true", help="Celeriac with no peer")
+    add("--variant", nargs="+", help="of Celeriac, such as int16 or 'int16, 2 replicas'")
     add("--rounds", type=_positive(int), default=_LEAST_ROUNDS, help="runs of each server")
     add("--scale", type=_positive(float), default=1, help="multiplies the length of a run")
     add("--report", action="store_true", help="only write the table and plots from saved results")
@@ -70,11 +74,25 @@ def _positive(kind):
     return positive_number
 
 
-def _only(each, peers):
-    if not peers:
-        return each
-    kept = [it for it in each.contenders if it.server in peers or it.label == targets.CELERIAC]
-    return replace(each, contenders=kept)
+def _choose(arguments):
+    """The contests to run, each with only the contenders that are wanted."""
+
+    def is_wanted(contender):
+        if contender.server == "celeriac":
+            return not arguments.variant or contender.variant in arguments.variant
+        return not arguments.alone and contender.server in (arguments.peer or _PEERS)
+
+    names = arguments.workload or (TEXT_CONTESTS if arguments.engines else CONTESTS)
+    chosen = {}
+    for name, each in CONTESTS.items():
+        entered = each.contenders + ([] if arguments.engines else each.extras)
+        wanted = list(filter(is_wanted, entered))
+        has_peer = any(contender.server != "celeriac" for contender in wanted)
+        if name in names and (has_peer or (wanted and arguments.alone)):
+            chosen[name] = replace(each, contenders=wanted)
+    if not chosen:
+        sys.exit("Those workloads have no such contenders. benchmarks/peers/lineup.py lists them.")
+    return chosen
 
 
 def _saved(folder):
@@ -82,20 +100,21 @@ def _saved(folder):
     return {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
 
 
-def _best_peers_capacity(results):
-    if "flan" not in results:
-        sys.exit("The deadline workload takes its rate from flan's results. Run flan first.")
-    (trial,) = results["flan"]["trials"]
-    return statistics.median(targets.values(trial, targets.best_peer(results["flan"], trial)))
+def _best_servers_capacity(results):
+    """On flan, of the peers that also run the deadline workload."""
+    names = tuple(NAMES[contender.server] for contender in CONTESTS["deadline"].contenders)
+    if result := results.get("flan"):
+        (trial,) = result["trials"]
+        if best := targets.best_peer(result, trial, lambda label: label.startswith(names)):
+            return statistics.median(targets.values(trial, best))
+    sys.exit("The deadline workload takes its rate from flan's. Run flan with Mosec first.")
 
 
 def _publish(results, folder):
-    text = table.markdown(results)
-    (folder / "peers.md").write_text(text)
+    (folder / "peers.md").write_text(table.markdown(results))
     plots.headline(results, folder / "peers.png")
     for name, result in results.items():
         plots.detail(result, folder / f"{name}.png")
-    print(f"\n{text}\nThe table, plots and raw results are in {folder}.")
 
 
 if __name__ == "__main__":

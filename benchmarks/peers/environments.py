@@ -7,9 +7,19 @@ import venv
 from pathlib import Path
 
 from benchmarks.workloads import OUTPUT
+from tests.harness import ROOT
 
 _REQUIREMENTS = Path(__file__).parent / "requirements"
-PEERS = sorted(file.stem for file in _REQUIREMENTS.glob("*.txt"))
+# OpenVINO reports only through the openvino-telemetry package, which its pins leave out.
+VARIABLES = {
+    "PYTHONPATH": str(ROOT),
+    "PYTHONWARNINGS": "ignore",
+    "BENTOML_DO_NOT_TRACK": "True",
+    "C_FORCE_ROOT": "true",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
 
 
 def python(peer):

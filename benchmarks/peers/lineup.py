@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from benchmarks.peers.trials import Crowd, Flood, Overload
-from benchmarks.workloads import BART, FLAN, IRIS, SST2, Workload
+from benchmarks.peers.trials import TOKENS, Crowd, Flood, Overload
+from benchmarks.workloads import BART, CHAT, FLAN, IRIS, MINILM, SST2, Workload
 
 NAMES = {
     "celeriac": "Celeriac",
@@ -13,6 +13,10 @@ NAMES = {
     "mlserver": "MLServer",
     "kserve": "KServe",
     "celery": "FastAPI with Celery",
+    "ctranslate2": "CTranslate2",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO GenAI",
+    "llama-server": "llama-server",
 }
 
 
@@ -21,7 +25,8 @@ class Contender:
     server: str
     variant: str = ""
     settings: dict = field(default_factory=dict)
-    """Members of `servers.Settings` for a peer. For Celeriac, `durability` or a manifest's keys."""
+    """Members of `servers.Settings` or `engines.Settings`, or arguments of `llama_cpp.command`.
+    For Celeriac, `durability` or a manifest's keys."""
     is_apart: bool = False
     """Whether it is shown for what it explains, and counts in no target."""
 
@@ -37,6 +42,8 @@ class Contest:
     trials: list
     contenders: list
     warm_up_clients: int
+    extras: list = field(default_factory=list)
+    """Contenders that no target needs, which `--engines` leaves out."""
     note: str = ""
 
 
@@ -44,17 +51,25 @@ def _peer(server, variant="", workers=2, **settings):
     return Contender(server, variant, {"workers": workers, **settings})
 
 
-def _with_prepacked(peer):
-    """The peer, and the same on Celeriac's kernels, to tell their share from the scheduler's."""
-    settings = peer.settings | {"prepacked": True}
-    return [peer, Contender(peer.server, "our prepacked layers", settings, is_apart=True)]
+def _engine(server, precision, **settings):
+    return Contender(server, precision, {"precision": precision, **settings})
 
 
 _CELERIAC = Contender("celeriac")
-_BFLOAT16 = Contender("celeriac", "bfloat16", {"dtype": "bfloat16"}, is_apart=True)
-_TWO_REPLICAS = Contender("celeriac", "2 replicas", {"replicas": 2}, is_apart=True)
+_FLOAT32 = Contender("celeriac", "float32")
+_INT16 = Contender("celeriac", "int16", {"dtype": "int16"})
+_INT16_TWICE = Contender("celeriac", "int16, 2 replicas", {"dtype": "int16", "replicas": 2})
 _ON_DISK = Contender("celeriac", "--durability disk", {"durability": "disk"}, is_apart=True)
-_BATCHERS_ONLY = "Only peers that batch generation well run it: "
+_LLAMA_OPTIONS = "-np 16 -c 12288 -fa off --cache-ram 0"
+_ENCODER_ENGINES = [
+    _engine("onnxruntime", "int8", workers=2),
+    _engine("onnxruntime", "float32", workers=2),
+    _engine("ctranslate2", "int8", workers=2),
+]
+_ENCODER_NOTE = (
+    "ONNX Runtime and CTranslate2 run in process. No peer batches here, since padding mixed "
+    "lengths costs more than batching saves."
+)
 
 CONTESTS = {
     "flan": Contest(
@@ -62,53 +77,72 @@ CONTESTS = {
         FLAN,
         [Crowd(30)],
         [
-            _CELERIAC,
-            _TWO_REPLICAS,
-            _BFLOAT16,
-            *_with_prepacked(_peer("mosec", batch=16, wait_ms=50)),
+            _INT16,
+            _INT16_TWICE,
+            _FLOAT32,
+            _engine("ctranslate2", "int8", batch=30),
+            _engine("ctranslate2", "float32", batch=30),
+            _peer("mosec", batch=16, wait_ms=50),
+        ],
+        warm_up_clients=30,
+        extras=[
             _peer("litserve", workers=1, batch=32, wait_ms=50),
             _peer("bentoml", workers=1, batch=32),
         ],
-        warm_up_clients=30,
-        note=_BATCHERS_ONLY + "Mosec, LitServe and BentoML.",
+        note="CTranslate2 runs in process, and stops each row of a batch at its own length.",
     ),
     "deadline": Contest(
-        "flan-t5-small, offered twice the best peer's capacity",
+        "flan-t5-small, offered twice the best other server's capacity",
         FLAN,
         [Overload(deadline_s=2, seconds=10)],
         [
             _CELERIAC,
-            *_with_prepacked(_peer("mosec", queue=1, timeout_ms=2000)),
+            _peer("mosec", queue=1, timeout_ms=2000),
             _peer("litserve", workers=1, batch=8, wait_ms=50, timeout_ms=300),
             _peer("bentoml", workers=1, batch=32, timeout_ms=2000),
         ],
         warm_up_clients=30,
-        note="The same peers run it, set to shed load. A refused or late request counts as failed.",
+        note="The peers are set to shed load. A refused or late request counts as failed.",
     ),
     "bart": Contest(
         "bart-large-cnn, four beams, 250 to 450 tokens in",
         BART,
         [Crowd(8)],
-        [
-            _CELERIAC,
-            *_with_prepacked(_peer("mosec", batch=4, wait_ms=50)),
-            _peer("litserve", workers=1, batch=8, wait_ms=50),
-        ],
+        [_INT16, _engine("ctranslate2", "int8", batch=8)],
         warm_up_clients=4,
-        note=_BATCHERS_ONLY + "Mosec in two processes, and LitServe in one.",
+        extras=[_peer("mosec", batch=4, wait_ms=50)],
+        note="CTranslate2 runs in process.",
     ),
     "sst2": Contest(
         "distilbert SST-2, 8 to 200 tokens",
         SST2,
         [Crowd(32)],
+        [_INT16, _INT16_TWICE, *_ENCODER_ENGINES],
+        warm_up_clients=32,
+        extras=list(map(_peer, ("mosec", "litserve", "bentoml", "mlserver", "kserve", "celery"))),
+        note=_ENCODER_NOTE,
+    ),
+    "minilm": Contest(
+        "all-MiniLM-L6-v2, 8 to 200 tokens",
+        MINILM,
+        [Crowd(32)],
+        [_INT16, _INT16_TWICE, *_ENCODER_ENGINES],
+        warm_up_clients=32,
+        note=_ENCODER_NOTE,
+    ),
+    "chat": Contest(
+        "SmolLM2-135M-Instruct, greedy, about 80 tokens in, up to 32 to 96 out",
+        CHAT,
+        [Crowd(16, unit=TOKENS), Crowd(1, count=4, unit=TOKENS)],
         [
-            _CELERIAC,
-            _BFLOAT16,
-            *_with_prepacked(_peer("mosec")),
-            *map(_peer, ("litserve", "bentoml", "mlserver", "kserve", "celery")),
+            _INT16,
+            _engine("llama-server", "F16", options=_LLAMA_OPTIONS),
+            _engine("llama-server", "Q8_0", options=_LLAMA_OPTIONS),
+            _engine("openvino", "float32"),
+            _engine("openvino", "default"),
         ],
-        warm_up_clients=8,
-        note="No peer batches here, since padding mixed lengths costs more than batching saves.",
+        warm_up_clients=16,
+        note="OpenVINO runs in process, on the F16 weights. No prompt is sent twice.",
     ),
     "iris": Contest(
         "Logistic regression on iris, one row a request",
@@ -125,3 +159,4 @@ CONTESTS = {
         warm_up_clients=64,
     ),
 }
+TEXT_CONTESTS = ("flan", "bart", "sst2", "minilm", "chat")

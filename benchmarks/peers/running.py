@@ -1,78 +1,47 @@
-"""Start a contender, speak its dialect of HTTP, and watch its processes."""
+"""Send requests to a contender that is running, and watch its processes."""
 
 import json
 import signal
 import time
-from collections.abc import Callable
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
 
 import psutil
 
 from benchmarks import load
-from benchmarks.peers import environments, servers
-from tests.harness import ROOT, Stack, eventually, free_port
+from tests.harness import eventually
 
-_START_S = 600
 _SETTLE_S = 20
 _SAMPLE_S = 0.2
 _QUIET_CORES = 0.5
-_PEER_VARIABLES = {
-    "PYTHONPATH": str(ROOT),
-    "PYTHONWARNINGS": "ignore",
-    "BENTOML_DO_NOT_TRACK": "True",
-    "C_FORCE_ROOT": "true",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "TRANSFORMERS_VERBOSITY": "error",
-}
-
-
-@dataclass(frozen=True)
-class Dialect:
-    path: str
-    body: Callable = lambda request: request
-    output: Callable = lambda answer: answer
-
-
-_DIALECTS = {
-    "mosec": Dialect("/inference"),
-    "litserve": Dialect("/predict"),
-    "celery": Dialect("/predict"),
-    "bentoml": Dialect("/predict", lambda it: {"requests": [it]}, lambda answer: answer[0]),
-    "kserve": Dialect(
-        "/v1/models/m:predict",
-        lambda it: {"instances": [it]},
-        lambda answer: answer["predictions"][0],
-    ),
-    "mlserver": Dialect(
-        "/v2/models/m/infer",
-        lambda it: {
-            "inputs": [{"name": "input", "shape": [1], "datatype": "BYTES", "data": [it["input"]]}]
-        },
-        lambda answer: answer["outputs"][0]["data"][0],
-    ),
-}
 
 
 class Server:
-    """A contender that is running."""
+    """A contender that takes its requests through HTTP."""
+
+    has_latencies = True
 
     def __init__(self, contender, workload, process, port, dialect):
         self.contender, self.workload = contender, workload
         self.process, self.port, self.dialect = process, port, dialect
         self.outputs = {}
-        """Each distinct output that it has given, as JSON, by request number."""
+        """Each distinct output that it has given, as JSON, by its request's JSON."""
 
     def post(self, request):
         return load.post(self.dialect.path, self.dialect.body(request))
 
-    def keep_outputs(self, replies):
+    def closed_loop(self, requests, clients):
+        posts = list(map(self.post, requests))
+        return load.closed_loop(self.port, posts.__getitem__, clients, count=len(posts))
+
+    def keep_outputs(self, requests, replies):
+        """Gives the outputs of the requests that succeeded."""
+        outputs = []
         for reply in replies:
             if reply.status == 200:
-                output = json.dumps(self.dialect.output(reply.json()))
-                self.outputs.setdefault(reply.number % len(self.workload.requests), set()).add(
-                    output
-                )
+                outputs.append(self.dialect.output(reply.json()))
+                request = json.dumps(requests[reply.number % len(requests)])
+                self.outputs.setdefault(request, set()).add(json.dumps(outputs[-1]))
+        return outputs
 
     @contextmanager
     def turn(self):
@@ -117,48 +86,21 @@ class Server:
                 process.send_signal(number)
 
 
-@contextmanager
-def started(contender, workload, folder):
-    with Stack(folder) as stack:
-        start = _start_celeriac if contender.server == "celeriac" else _start_peer
-        server = start(contender, workload, stack)
-        server.check_loopback()
-        yield server
+class Engine(Server):
+    """A library, which gets all of a run's requests at once and times them itself."""
 
+    has_latencies = False
 
-def _start_celeriac(contender, workload, stack):
-    manifest = dict(contender.settings)
-    durability = manifest.pop("durability", "process")
-    workload.add_to(stack, **manifest)
-    process = stack.serve("--durability", durability, flower=True)
-    workload.await_loaded(process.api)
-    process.api.await_ready(workload.name, replicas=manifest.get("replicas", 1))
-    dialect = Dialect(workload.predict_path, output=lambda job: job["output"])
-    return Server(contender, workload, process, process.api.port, dialect)
-
-
-def _start_peer(contender, workload, stack):
-    settings = servers.Settings(workload.name, free_port(), free_port(), **contender.settings)
-    module = f"{servers.__name__}.on_{contender.server}"
-    process = stack.start(
-        contender.server,
-        [environments.python(contender.server), "-m", module],
-        **_PEER_VARIABLES,
-        **{servers.VARIABLE: json.dumps(asdict(settings))},
-        BENTOML_HOME=str(stack.folder / "bentoml"),
-        OMP_NUM_THREADS=str(max(1, psutil.cpu_count() // settings.workers)),
-    )
-    server = Server(contender, workload, process, settings.port, _DIALECTS[contender.server])
-
-    def is_ready():
-        server.check_loopback()
-        time.sleep(0.5)
-        if process.log().count(servers.LOADED) < settings.workers:
-            return False
-        return load.closed_loop(server.port, lambda _: load.get("/"), 1, count=1)[0].status
-
-    eventually(is_ready, _START_S)
-    return server
+    def closed_loop(self, requests, clients):
+        """Each reply is dated at the end of the run."""
+        (reply,) = super().closed_loop([{"requests": requests, "clients": clients}], 1)
+        if reply.status != 200:
+            raise SystemExit(f"{self.contender.label} has failed:\n{self.process.log()[-4000:]}")
+        run = reply.json()
+        return [
+            load.Reply(number, 0, run["seconds"], 200, json.dumps(output).encode())
+            for number, output in enumerate(run["outputs"])
+        ]
 
 
 def _cpu_s(processes):

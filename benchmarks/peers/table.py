@@ -4,13 +4,23 @@ import statistics
 
 from benchmarks import report
 from benchmarks.peers.targets import best_peer, ratio, scores, values
+from benchmarks.workloads import LEAST_COSINE
+
+_SUMMARY = [
+    "Workload", "Unit", "Celeriac", "Peer", "Ratio", "With one replica", "Target",
+    "Equal outputs", "The peer's", "Result",
+]  # fmt: skip
+_LEGEND = (
+    "Each figure is the median of alternated runs, with their range in brackets. Outputs are "
+    "compared with the stock float32 model's, and embeddings are equal from a cosine of "
+    f"{LEAST_COSINE}."
+)
 
 
 def markdown(results):
-    header = ["Workload", "Unit", "Celeriac", "Peer", "Its figure", "Ratio", "Target", "Result"]
-    summary = _table(header, map(_score_row, scores(results)))
-    legend = "Each figure is the median of alternated runs, with their range in brackets."
-    return "\n\n".join([summary, legend, *map(_contest, results.values())]) + "\n"
+    rows = list(map(_score_row, scores(results)))
+    summary = [_table(_SUMMARY, rows)] if rows else []
+    return "\n\n".join([*summary, _LEGEND, *map(_contest, results.values())]) + "\n"
 
 
 def digits(value):
@@ -19,19 +29,34 @@ def digits(value):
 
 
 def _score_row(score):
-    bound = score.target.bound
-    side = "at least" if score.target.figure == "rate" else "at most"
-    verdict = "" if bound is None else "met"
+    ours, theirs, single = score.ours, score.theirs, score.one_replica
+    verdict = "" if score.target.bound is None else "met"
     return [
         score.target.name,
         score.unit,
-        _spread(score.ours),
-        score.peer,
-        _spread(score.theirs),
+        f"{ours.label}: {_spread(ours.figures)}",
+        f"{theirs.label}: {_spread(theirs.figures)}",
         f"{score.ratio:.2f}x",
-        "none" if bound is None else f"{side} {bound:g}x",
+        f"{ratio(single.figures, theirs.figures):.2f}x" if single else "",
+        _goal(score.target),
+        _equal(ours.contender),
+        _equal(theirs.contender),
         verdict if score.is_met else f"**missed** {score.fault}".strip(),
     ]
+
+
+def _goal(target):
+    if target.bound is None:
+        return "none"
+    goal = f"{'at least' if target.figure == 'rate' else 'at most'} {target.bound:g}x"
+    return f"{goal}, {target.equal_share:.0%} equal" if target.equal_share else goal
+
+
+def _equal(contender):
+    count = f"{contender['equal']} of {contender['answered']}"
+    if cosine := contender.get("cosine"):
+        return f"{count}; mean cosine {cosine['mean']:.7f}, least {cosine['least']:.7f}"
+    return count
 
 
 def _contest(result):
@@ -55,7 +80,7 @@ def _trial(result, trial):
                 f"{ratio(rates, values(trial, best)):.2f}x" if best else "",
                 _spread(values(trial, label, "p50_ms")),
                 f"{sum(values(trial, label, 'failed')):,} of {sum(values(trial, label, 'sent')):,}",
-                f"{contender['equal']} of {contender['answered']}",
+                _equal(contender),
             ]
         )
     header = [trial["name"], "Version", "Settings", trial["unit"], "To the best peer", "p50, ms"]

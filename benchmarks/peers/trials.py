@@ -1,14 +1,17 @@
 """The kinds of load. Each `run` gives a `rate` of good answers, their `p50_ms`, and the counts of
-requests `sent` and `failed`."""
+requests `sent` and `failed`. Its `seed` chooses the requests."""
 
+import itertools
 import json
 import math
+import statistics
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import load
 
+REQUESTS, TOKENS, ON_TIME = "req/s", "output tokens/s", "on-time answers/s"
 _WRK_SCRIPT = Path(__file__).parent / "wrk.lua"
 _SHED = {408, 429, 503, 504}
 
@@ -18,18 +21,24 @@ class Crowd:
     """Clients share out the workload's requests, timed from the first to the last answer."""
 
     clients: int
-    unit = "req/s"
+    count: int | None = None
+    """Of requests. By default, as many as the workload draws."""
+    unit: str = REQUESTS
 
     @property
     def name(self):
-        return f"{self.clients} clients"
+        return f"{self.clients} client{'s' * (self.clients > 1)}"
 
     def run(self, server, workload, scale, seed):
-        requests = [server.post(request) for request in workload.requests]
-        replies = _closed_loop(server, requests, self.clients, math.ceil(len(requests) * scale))
-        server.keep_outputs(replies)
-        good = [reply for reply in replies if reply.status == 200]
-        return _figures(load.throughput(replies), good, replies)
+        count = math.ceil((self.count or len(workload.requests)) * scale)
+        requests = _draw(workload, seed, count)
+        replies = server.closed_loop(requests, self.clients)
+        outputs = server.keep_outputs(requests, replies)
+        rate = load.throughput(replies)
+        if self.unit == TOKENS and outputs:
+            rate *= statistics.mean(output["tokens"] for output in outputs)
+        figures = _figures(rate, [reply for reply in replies if reply.status == 200], replies)
+        return figures if server.has_latencies else figures | {"p50_ms": None}
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Overload:
     deadline_s: float
     seconds: float
     offered: float = 0
-    unit = "on-time answers/s"
+    unit = ON_TIME
 
     @property
     def name(self):
@@ -48,16 +57,17 @@ class Overload:
     def run(self, server, workload, scale, seed):
         # A peer has no place for a deadline in a request, so its settings hold it.
         deadline = {"deadline_s": self.deadline_s} if server.contender.server == "celeriac" else {}
-        requests = [server.post(request | deadline) for request in workload.requests]
+        requests = workload.draw(seed)
+        posts = [server.post(request | deadline) for request in requests]
         seconds = self.seconds * scale
         replies = load.open_loop(
             server.port,
-            lambda number: requests[number % len(requests)],
+            lambda number: posts[number % len(posts)],
             [(self.offered, seconds)],
             seed,
             patience_s=self.deadline_s,
         )
-        server.keep_outputs(replies)
+        server.keep_outputs(requests, replies)
         good = [it for it in replies if it.status == 200 and it.latency_s <= self.deadline_s]
         return _figures(len(good) / seconds, good, replies)
 
@@ -68,7 +78,7 @@ class Flood:
 
     connections: int
     seconds: int = 3
-    unit = "req/s"
+    unit = REQUESTS
 
     @property
     def name(self):
@@ -76,9 +86,8 @@ class Flood:
 
     def run(self, server, workload, scale, seed):
         # wrk reads no bodies, so the answers are checked just before, over as many connections.
-        requests = [server.post(request) for request in workload.requests]
-        replies = _closed_loop(server, requests, self.connections, len(requests))
-        server.keep_outputs(replies)
+        replies = server.closed_loop(workload.requests, self.connections)
+        server.keep_outputs(workload.requests, replies)
         seconds = math.ceil(self.seconds * scale)
         options = ["-t1", f"-c{self.connections}", f"-d{seconds}s", "-s", _WRK_SCRIPT]
         url = f"http://127.0.0.1:{server.port}{server.dialect.path}"
@@ -90,16 +99,15 @@ class Flood:
 def warm_up(server, workload, clients):
     """One request from each client."""
     # A request keeps its own lengths, from which Celeriac learns what to expect.
-    requests = [workload.briefly | request for request in workload.requests[:clients]]
-    for reply in _closed_loop(server, list(map(server.post, requests)), clients, len(requests)):
+    requests = [workload.briefly | request for request in workload.warm_up_requests[:clients]]
+    for reply in server.closed_loop(requests, clients):
         if reply.status != 200 and reply.status not in _SHED:
             raise SystemExit(f"{server.contender.label} answers {reply.status}: {reply.body[:500]}")
 
 
-def _closed_loop(server, requests, clients, count):
-    return load.closed_loop(
-        server.port, lambda number: requests[number % len(requests)], clients, count=count
-    )
+def _draw(workload, seed, count):
+    seeds = itertools.chain([seed], (f"{seed}.{more}" for more in itertools.count()))
+    return list(itertools.islice(itertools.chain.from_iterable(map(workload.draw, seeds)), count))
 
 
 def _figures(rate, good, replies):

@@ -24,7 +24,6 @@ class Settings:
     wait_ms: int = 0
     queue: int = 1024
     timeout_ms: int = 300_000
-    prepacked: bool = False
 
 
 @cache
@@ -34,7 +33,7 @@ def settings():
 
 @cache
 def model():
-    predict = stock.load(WORKLOADS[settings().workload], settings().prepacked)
+    predict = stock.load(WORKLOADS[settings().workload])
     # Past the redirections of standard output that some servers make.
     os.write(1, f"{LOADED}\n".encode())
     return predict
