@@ -39,6 +39,7 @@ _JOB_EXAMPLE: Json = {
     "batch_size": 1,
     "model_version": "5c1f0e9b77ad",
     "warnings": [],
+    "usage": {"input_tokens": 24, "output_tokens": 9},
 }
 _TEXT = "The tower is 324 metres tall, about the same height as an 81-storey building."
 _REQUEST_EXAMPLES = {

@@ -22,6 +22,13 @@ class JobError(msgspec.Struct):
     message: str
 
 
+class Usage(msgspec.Struct):
+    """The tokens that a model read and generated for a job."""
+
+    input_tokens: int
+    output_tokens: int
+
+
 class StepRecord(msgspec.Struct, omit_defaults=True):
     """What a pipeline's record keeps of one of its steps."""
 
@@ -66,6 +73,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     batch_size: int | None = None
     model_version: str | None = None
     warnings: list[str] = []
+    usage: Usage | None = None
     error: JobError | None = None
 
 
@@ -108,6 +116,8 @@ class Job(msgspec.Struct):
     batch_size: int | None
     model_version: str | None
     warnings: list[str]
+    # The default lets a client read the jobs of a gateway from before this member.
+    usage: Usage | None = None
     steps: list[Step] | msgspec.UnsetType = msgspec.UNSET
 
 
@@ -152,6 +162,7 @@ def document(
         batch_size=record.batch_size,
         model_version=record.model_version,
         warnings=record.warnings,
+        usage=record.usage,
         steps=_steps(record.steps) if record.steps else msgspec.UNSET,
     )
 

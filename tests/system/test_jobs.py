@@ -30,7 +30,7 @@ def test_predict_answers_with_the_whole_job(api):
     assert job["output"] == {"echo": "héllo <b>", "params": {"tone": "plain"}, "edition": None}
     assert uuid.UUID(job["id"]).version == 7
     assert (job["status"], job["attempts"], job["batch_size"]) == ("succeeded", 1, 1)
-    assert (job["error"], job["warnings"]) == (None, [])
+    assert (job["error"], job["warnings"], job["usage"]) == (None, [], None)
     assert job["created_at"] and job["finished_at"] and job["model_version"]
     assert min(job["timings"].values()) >= 0
     assert api.job(job["id"]) == job

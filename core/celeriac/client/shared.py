@@ -7,7 +7,7 @@ from typing import Any
 from celeriac import values
 from celeriac.client.calls import Calls, Params, output_of
 from celeriac.errors import InvalidInput, InvalidRequest, JobFailed, TooLarge
-from celeriac.jobs import Job, JobError, Priority, Status, Timings
+from celeriac.jobs import Job, JobError, Priority, Status, Timings, Usage
 
 RETRY_S = 30
 CONCURRENCY = 64
@@ -32,6 +32,7 @@ class JobView:
     batch_size: int | None
     model_version: str | None
     warnings: list[str]
+    usage: Usage | None
 
     def __init__(self, calls: Calls, document: Job) -> None:
         self._calls = calls

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from celeriac.fleet import ReplicaInfo
-from celeriac.jobs import JobError, Record, decode_record
+from celeriac.jobs import JobError, Record, Usage, decode_record
 from celeriac.store.scripts import Call, call, ignore
 
 LEASE_S = 6.0
@@ -23,6 +23,7 @@ class Outcome(msgspec.Struct, omit_defaults=True):
     batch_size: int | None = None
     model_version: str | None = None
     warnings: Sequence[str] | None = None
+    usage: Usage | None = None
     until_at: float | None = None
     """When a deferred job is due."""
     ends_canvas: bool = False

@@ -5,7 +5,7 @@ from typing import Any
 
 from celeriac import messages, values
 from celeriac.errors import CeleriacError, InvalidInput
-from celeriac.jobs import JobError, Record
+from celeriac.jobs import JobError, Record, Usage
 from celeriac.store.leases import Outcome
 from celeriac_workers.replica.batcher import WrongOutputs
 from celeriac_workers.runtimes.base import Answer, Request, Result
@@ -27,9 +27,8 @@ def open_job(
             )
         if task.not_before is not None and task.not_before > now:
             return Outcome(record.id, "deferred", until_at=task.not_before)
-        return Request(
-            record.id, values.decode(task.input), defaults | task.params
-        ), task.has_canvas
+        input, params = values.decode(task.input), defaults | task.params
+        return Request(record.id, input, params, record.caller), task.has_canvas
     except InvalidInput as error:
         return failed(record.id, error.code, str(error))
 
@@ -47,6 +46,7 @@ def outcome_of(result: Result, version: str | None, has_canvas: bool) -> Outcome
             batch_size=result.batch_size,
             model_version=version,
             warnings=result.warnings or None,
+            usage=Usage(*result.usage) if result.usage else None,
             ends_canvas=not has_canvas,
         )
     if isinstance(result.error, InvalidInput):

@@ -21,6 +21,7 @@ local function settle(replica, outcome)
   else
     job.batch_size = outcome.batch_size or job.batch_size
     job.model_version, job.warnings = outcome.model_version, outcome.warnings
+    job.usage = outcome.usage
     finish(job, outcome)
   end
 end
