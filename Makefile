@@ -1,30 +1,50 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The install compiles nothing, so each process would compile torch again without a cache.
+KERNELS := workers/celeriac_workers/kernels
+# This library stands for all, which are built together. Other platforms have none.
+ifeq ($(shell uname -sm),Linux x86_64)
+LIBRARY := $(KERNELS)/avx2.so
+endif
+# The install compiles no Python, so each process would compile torch again without a cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install redis postgresql test test-gpu lint check-deploy bench
+.PHONY: run install kernels redis compiler postgresql test test-gpu lint check-deploy bench
 
 run: install
 	exec $(BIN)/celeriac serve $(ARGS)
 
-install: .venv/installed redis
+install: .venv/installed redis kernels
 
 redis:
 	@scripts/ensure-installed redis
 
-# After Redis, since a package manager takes one command at a time.
-postgresql: redis
+# One after another, since a package manager takes one command at a time.
+compiler: redis
+ifdef LIBRARY
+	@scripts/ensure-installed g++ || true
+endif
+
+postgresql: compiler
 	@scripts/ensure-installed postgresql
 
+kernels: $(LIBRARY)
+
+# Celeriac runs without its kernels, but not with stale ones.
+$(KERNELS)/avx2.so: $(KERNELS)/build.py $(KERNELS)/csrc $(wildcard $(KERNELS)/csrc/*) | compiler
+	$(PYTHON) $(KERNELS)/build.py || rm -f $(KERNELS)/*.so
+
+# The rule above compiles the kernels, so pip need not.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Celeriac needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[all,dev]'
+	CELERIAC_BUILD_KERNELS=0 $(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[all,dev]'
 	touch $@
 
 # The tests spend much of their time waiting, so there are more runners than a small machine has cores.
 test: install postgresql
+ifdef LIBRARY
+	@test -f $(LIBRARY) || { echo "The tests need the CPU kernels, which were not built." >&2; exit 1; }
+endif
 	$(BIN)/pytest --numprocesses 4 --dist loadfile $(ARGS)
 
 # Needs only torch, transformers and pytest, so it also runs where nothing can be installed.
@@ -36,6 +56,9 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+ifdef LIBRARY
+	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && $(BIN)/python $(KERNELS)/build.py --strict "$$folder"
+endif
 
 check-deploy: install
 	$(BIN)/pytest tests/deploy/validate.py

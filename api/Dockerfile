@@ -8,7 +8,7 @@ RUN apt-get update \
     && useradd --uid 10001 celeriac
 
 WORKDIR /src
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml hatch_build.py constraints.txt README.md ./
 COPY api api
 COPY cli cli
 COPY core core

@@ -2,16 +2,17 @@
 # From the repository's root: docker build -f workers/Dockerfile -t celeriac-worker .
 FROM python:3.11-slim-bookworm
 
+# g++ compiles the CPU kernels. It stays, for their libgomp and for Triton, which compiles at run time.
 # Downloads are kept under the home folder, so that is where the model cache is mounted.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends tini \
+    && apt-get install -y --no-install-recommends g++ tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home --home-dir /cache celeriac
 
 # Leave out transformers for an image without torch.
 ARG EXTRAS=transformers,sklearn,mlflow,onnx,s3
 WORKDIR /src
-COPY pyproject.toml constraints.txt README.md ./
+COPY pyproject.toml hatch_build.py constraints.txt README.md ./
 COPY api api
 COPY cli cli
 COPY core core
@@ -19,6 +20,8 @@ COPY migrations migrations
 COPY workers workers
 RUN --mount=type=cache,target=/root/.cache/pip \
     pip install -c constraints.txt ".[worker,${EXTRAS}]"
+# pip goes on without kernels that fail to compile, which would make a slow image.
+RUN [ "$(uname -m)" != x86_64 ] || ls /usr/local/lib/python3*/site-packages/celeriac_workers/kernels/*.so
 
 COPY --chown=10001 models /models
 

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from celeriac_workers.kernels.library import available
 from tests.harness import ROOT, Api, eventually, free_port, is_running
 
 
@@ -44,6 +45,9 @@ def test_a_wheel_serves_a_hub_id_outside_the_checkout(stack):
     # so the checkout's editable install stays out of sight.
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    ask = "from celeriac_workers.kernels.library import available; print(*available())"
+    installed = subprocess.check_output([venv / "bin" / "python", "-I", "-c", ask], text=True)
+    assert installed.split() == available()
     port = free_port()
 
     command = [venv / "bin" / "celeriac", "serve", "google/flan-t5-small", "--no-flower"]
