@@ -28,7 +28,10 @@ Runtime = Literal[
     "python",
     "pipeline",
 ]
-Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "int16"]
+
+TEXT_RUNTIMES = ("seq2seq", "text-generation", "text-classification", "embedding")
+"""Those that load a transformers checkpoint, and so have a dtype and may have an adapter."""
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 MAX_DEADLINE_S = 7 * 86400
@@ -78,6 +81,15 @@ class Manifest(_Section):
             raise ValueError("should be written file.py:Name")
         return source
 
+    @field_validator("dtype")
+    @classmethod
+    def _only_text_is_quantized(cls, dtype: Dtype, info: ValidationInfo) -> Dtype:
+        # Other runtimes ignore the floating-point types too, but released manifests may name those.
+        runtime = info.data.get("runtime")
+        if dtype == "int16" and runtime not in (None, *TEXT_RUNTIMES):
+            raise ValueError(f"only the text runtimes quantize, so with {runtime} use auto")
+        return dtype
+
     @field_validator("device")
     @classmethod
     def _device_is_known(cls, device: str) -> str:
@@ -123,6 +135,8 @@ def _mistake(detail: Mapping[str, Any]) -> tuple[str, str]:
         return key, "this key is required"
     problem = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     choices = {choice: choice for choice in _CHOICES.get(key, ())}
+    if detail["type"] == "value_error":  # Well spelled, and refused for another reason.
+        choices = {}
     return key, f"{problem}, not {detail['input']!r:.80}" + _suggestion(detail["input"], choices)
 
 

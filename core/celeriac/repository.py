@@ -1,4 +1,4 @@
-"""Finds the models in a source: a repository, one model's folder, or a Hugging Face id."""
+"""Finds the models in a source: a repository, a model's or a checkpoint's folder, or a Hub id."""
 
 import hashlib
 import re
@@ -13,9 +13,9 @@ import yaml
 from celeriac import mlserver
 from celeriac.errors import ConfigError
 from celeriac.fleet import ModelSpec
-from celeriac.hub import hub_runtime
+from celeriac.hub import is_checkpoint, pick_runtime
 from celeriac.jobs import step_limit
-from celeriac.manifest import NAME_PATTERN, Manifest, parse_manifest
+from celeriac.manifest import NAME_PATTERN, TEXT_RUNTIMES, Dtype, Manifest, parse_manifest
 
 MANIFEST_FILE = "model.yaml"
 _HUB_ID = re.compile(r"\w[\w.-]*/(?P<name>[\w.-]+)(@[\w./-]+)?")
@@ -59,6 +59,17 @@ class ModelEntry:
             content_types=self.content_types,
         )
 
+    def with_dtype(self, dtype: Dtype | None) -> "ModelEntry":
+        """This model under the `--dtype` flag, if that was given."""
+        if dtype is None:
+            return self
+        if self.manifest.runtime not in TEXT_RUNTIMES:
+            raise ConfigError(
+                f"--dtype is for the text runtimes, and {self.name} has the "
+                f"{self.manifest.runtime} runtime."
+            )
+        return replace(self, manifest=self.manifest.model_copy(update={"dtype": dtype}))
+
 
 @dataclass
 class Repository:
@@ -67,13 +78,30 @@ class Repository:
     """What is wrong with each model that could not be read."""
 
 
-def read_repository(source: str) -> Repository:
-    """One broken model doesn't stop the rest. A source that isn't there raises ConfigError."""
+def read_repository(source: str, dtype: Dtype | None = None) -> Repository:
+    """One broken model doesn't stop the rest. A source that isn't there raises ConfigError.
+
+    `dtype` overrules the manifest's, for a source that is one model.
+    """
     root = Path(source).expanduser().resolve()
     if root.name == MANIFEST_FILE:
         root = root.parent
     if not root.is_dir():
-        return _from_hub(source)
+        repository = _from_hub(source)
+    elif is_checkpoint(root) and not any(_model_files(root)):
+        repository = _from_checkpoint(root)
+    elif dtype and not (root / MANIFEST_FILE).exists():
+        raise ConfigError(
+            f"--dtype is for one model, and {source} is a repository. Name one model's folder, "
+            f"or set dtype in each {MANIFEST_FILE}."
+        )
+    else:
+        repository = _from_manifests(root)
+    repository.models = {name: entry.with_dtype(dtype) for name, entry in repository.models.items()}
+    return repository
+
+
+def _from_manifests(root: Path) -> Repository:
     repository = Repository()
     namesakes: dict[str, list[ModelEntry]] = {}
     for file in _model_files(root):
@@ -176,6 +204,11 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _from_checkpoint(folder: Path) -> Repository:
+    keys = {"runtime": pick_runtime(folder), "source": "."}
+    return Repository({folder.name: _entry(folder.name, keys, folder / MANIFEST_FILE)})
+
+
 def _from_hub(source: str) -> Repository:
     hub_id = _HUB_ID.fullmatch(source)
     if not hub_id or Path(source).parent.is_dir():
@@ -183,5 +216,5 @@ def _from_hub(source: str) -> Repository:
             f"{source} is not a folder. Give a model repository, one model's folder, "
             "or a Hugging Face id such as google/flan-t5-small."
         )
-    manifest = Manifest(runtime=hub_runtime(source), source=source)
+    manifest = Manifest(runtime=pick_runtime(source), source=source)
     return Repository({hub_id["name"]: ModelEntry(hub_id["name"], None, manifest)})

@@ -9,6 +9,7 @@ from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from celeriac.errors import ConfigError
+from celeriac.manifest import Dtype
 
 _PREFIX = "CELERIAC_"
 _Port = Annotated[int, Field(ge=1, le=65535)]
@@ -19,6 +20,7 @@ class Settings(BaseSettings):
 
     source: str | None = None
     models: Annotated[list[str], NoDecode] = []
+    dtype: Dtype | None = None
     state_dir: Path = Path(".celeriac")
     redis_url: str | None = Field(None, pattern=r"^rediss?://")
     database_url: str | None = None

@@ -7,13 +7,16 @@ from typer import Exit, echo
 from celeriac_cli.commands import options
 
 
-def check(source: options.Source = None, as_json: options.AsJson = False) -> None:
+def check(
+    source: options.Source = None, dtype: options.Dtype = None, as_json: options.AsJson = False
+) -> None:
     """Validate a repository's manifests, without loading a model."""
     from celeriac.repository import read_repository
     from celeriac.settings import load_settings
 
-    source = load_settings(source=source).repository
-    repository = read_repository(source)
+    settings = load_settings(source=source, dtype=dtype)
+    source = settings.repository
+    repository = read_repository(source, settings.dtype)
     problems = [line for problem in repository.broken.values() for line in problem.splitlines()]
     if not repository.models and not problems:
         problems.append(f"{source}: no folder in it has a model.yaml or a model-settings.json")

@@ -9,7 +9,15 @@ Source = Annotated[
     str | None,
     Argument(
         metavar="[SOURCE]",
-        help="A model repository, one model's folder, or a Hugging Face id. [default: models]",
+        help="A model repository, a model's or a checkpoint's folder, or a Hugging Face id. "
+        "[default: models]",
+    ),
+]
+Dtype = Annotated[
+    str | None,
+    Option(
+        help="auto, float32, bfloat16, float16 or int16, for one text model. "
+        "[default: its model.yaml's, or auto]"
     ),
 ]
 Host = Annotated[str | None, Option(help="The address to listen on. [default: 127.0.0.1]")]

@@ -36,6 +36,7 @@ def plan(
         float, Option("--p99", help="Seconds in which 99% are to be answered.", callback=_positive)
     ],
     source: Annotated[str | None, Option(help="The model repository. [default: models]")] = None,
+    dtype: options.Dtype = None,
     inputs: Annotated[
         Path | None, Option(help="Sample inputs: .jsonl, .csv or .txt. [default: its examples]")
     ] = None,
@@ -48,7 +49,7 @@ def plan(
     from celeriac_workers.planning.measure import measure
     from celeriac_workers.planning.summary import sentences, summarize
 
-    entry, repository = _find(model, source)
+    entry, repository = _find(model, source, dtype)
     samples = _read_samples(inputs, column) if inputs else {}
     if plot:
         try:
@@ -73,12 +74,14 @@ def plan(
     raise Exit(1 if isinstance(advice, Impossible) else 0)
 
 
-def _find(model: str, source: str | None) -> "tuple[ModelEntry, Repository]":
+def _find(model: str, source: str | None, dtype: str | None) -> "tuple[ModelEntry, Repository]":
+    from celeriac.hub import is_checkpoint
     from celeriac.repository import read_repository
     from celeriac.settings import load_settings
 
-    source = load_settings(source=source).repository
-    is_name = "/" not in model and not (Path(model) / "model.yaml").exists()
+    settings = load_settings(source=source, dtype=dtype)
+    source, folder = settings.repository, Path(model)
+    is_name = not ("/" in model or (folder / "model.yaml").exists() or is_checkpoint(folder))
     repository = read_repository(source if is_name else model)
     names = [*repository.models, *repository.broken]
     name = model if is_name or len(names) != 1 else names[0]
@@ -87,7 +90,7 @@ def _find(model: str, source: str | None) -> "tuple[ModelEntry, Repository]":
     if name not in repository.models:
         problem = f"{source} has no model {model}" if is_name else f"{model} is not one model"
         raise ConfigError(f"{problem}. It has: {', '.join(names) or 'none'}.")
-    return repository.models[name], repository
+    return repository.models[name].with_dtype(settings.dtype), repository
 
 
 def _read_samples(file: Path, column: str | None) -> dict[str, msgspec.Raw]:

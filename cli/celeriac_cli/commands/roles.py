@@ -21,6 +21,7 @@ _BACKGROUND_NICENESS = 10
 
 def serve(
     source: options.Source = None,
+    dtype: options.Dtype = None,
     host: options.Host = None,
     port: options.Port = None,
     flower_port: options.FlowerPort = None,
@@ -45,6 +46,7 @@ def serve(
     settings = _begin(
         "serve",
         source=source,
+        dtype=dtype,
         host=host,
         http_port=port,
         flower_http_port=flower_port,
@@ -98,6 +100,7 @@ def gateway(
 def worker(
     source: options.Source = None,
     models: options.Models = None,
+    dtype: options.Dtype = None,
     state_dir: options.StateDir = None,
     redis_url: options.RedisUrl = None,
     memory_budget: options.MemoryBudget = None,
@@ -110,6 +113,7 @@ def worker(
         "worker",
         source=source,
         models=models,
+        dtype=dtype,
         state_dir=state_dir,
         redis_url=redis_url,
         memory_budget=memory_budget,

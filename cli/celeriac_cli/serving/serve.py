@@ -34,7 +34,7 @@ class Serve:
 
     def run(self) -> None:
         settings = self._settings
-        repository = _usable_repository(settings.repository)
+        repository = _usable_repository(settings)
         listener = listen(settings.host, settings.http_port, "--port")
         if settings.flower:
             listen(settings.host, settings.flower_http_port, "--flower-port").close()
@@ -144,8 +144,9 @@ class Serve:
             child.kill()
 
 
-def _usable_repository(source: str) -> Repository:
-    repository = read_repository(source)
+def _usable_repository(settings: Settings) -> Repository:
+    source = settings.repository
+    repository = read_repository(source, settings.dtype)
     if not repository.models:
         problems = "\n".join(repository.broken.values())
         raise ConfigError(

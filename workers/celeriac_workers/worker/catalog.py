@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from celeriac.errors import ConfigError
+from celeriac.manifest import TEXT_RUNTIMES
 from celeriac.repository import ModelEntry, read_repository
 from celeriac.settings import Settings
 from celeriac_workers.replica.link import AssignedModel
@@ -22,7 +23,7 @@ class Catalog:
 
 def read_catalog(settings: Settings, previous: Catalog | None = None) -> Catalog:
     """A model whose manifest has become unreadable stays as it was in `previous`."""
-    repository = read_repository(settings.repository)
+    repository = read_repository(settings.repository, settings.dtype)
     entries, broken = repository.models, repository.broken
     if settings.models:
         unknown = set(settings.models) - entries.keys() - broken.keys()
@@ -51,12 +52,13 @@ def _is_about(entry: ModelEntry, name: str, problem: str) -> bool:
 
 
 def _assign(entry: ModelEntry) -> AssignedModel:
-    folder, revision = entry.folder, ""
+    folder, manifest, revision = entry.folder, entry.manifest, ""
     if folder:
-        weights = (folder / entry.manifest.source).resolve()
-        revision = fingerprint(folder) + (
-            "" if weights.is_relative_to(folder) else fingerprint(weights)
-        )
+        adapter = manifest.options.get("adapter") if manifest.runtime in TEXT_RUNTIMES else None
+        sources = [manifest.source, adapter] if isinstance(adapter, str) else [manifest.source]
+        paths = [(folder / source).resolve() for source in sources]
+        outside = [path for path in paths if not path.is_relative_to(folder)]
+        revision = "".join(map(fingerprint, [folder, *outside]))
     return AssignedModel(
-        entry.name, str(folder or Path.cwd()), entry.manifest.model_dump_json(), revision
+        entry.name, str(folder or Path.cwd()), manifest.model_dump_json(), revision
     )
