@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from celeriac.errors import ConfigError
-from celeriac_workers.sources import fetch, fingerprint, needed_files
+from celeriac_workers.sources import ADAPTER, fetch, fingerprint, needed_files
 
 FLAN = "google/flan-t5-small"
 FETCH = (
@@ -138,6 +138,8 @@ SETTINGS = ["config.json", "modules.json", "spiece.model"]
 OTHER_FORMATS = ["tf_model.h5", "flax_model.msgpack", "onnx/config.json", "onnx/model_int8.onnx"]
 SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
 POOLING = "1_Pooling/config.json"
+TEMPLATES = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+LORA = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 @pytest.mark.parametrize(
@@ -146,6 +148,11 @@ POOLING = "1_Pooling/config.json"
         ("seq2seq", ["pytorch_model.bin", *SHARDS], [*SETTINGS, *SHARDS]),
         ("seq2seq", ["pytorch_model.bin", "training_args.bin"], [*SETTINGS, "pytorch_model.bin"]),
         ("seq2seq", [], []),
+        ("text-generation", [*TEMPLATES, *SHARDS], [*SETTINGS, *TEMPLATES, *SHARDS]),
+        ("text-generation", [*LORA, "adapter_model.bin", "optimizer.pt"], [*SETTINGS, *LORA]),
+        ("text-generation", [*LORA, *SHARDS], [*SETTINGS, LORA[0], *SHARDS, LORA[1]]),
+        (ADAPTER, [*LORA, *SHARDS], [*SETTINGS, LORA[0], POOLING, LORA[1]]),
+        (ADAPTER, SHARDS, []),
         ("embedding", ["model.safetensors"], [*SETTINGS, POOLING, "model.safetensors"]),
         ("onnx", [*SHARDS, "onnx/model.onnx"], ["onnx/model.onnx"]),
         ("onnx", ["net.onnx", "net.onnx_data"], ["net.onnx", "net.onnx_data"]),

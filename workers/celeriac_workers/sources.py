@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from celeriac.adapters import ADAPTER_CONFIG
 from celeriac.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -24,13 +25,19 @@ MODEL_FILE = re.compile(r".*\.(joblib|pickle|pkl|skops|onnx|safetensors|bin|py)"
 
 # Patterns for a Hub repository's files. Of the weights, the first kind that it has is taken.
 TORCH_WEIGHTS = (r"model(-.+)?\.safetensors", r"pytorch_model(-.+)?\.bin")
-TORCH_SETTINGS = r"[^/]+\.(json|txt|model|spm|codes|jinja|tiktoken)"
+ADAPTER_WEIGHTS = (r"adapter_model\.safetensors", r"adapter_model\.bin")
+TORCH_SETTINGS = (
+    r"[^/]+\.(json|txt|model|spm|codes|jinja|tiktoken)|additional_chat_templates/[^/]+\.jinja"
+)
 WEIGHTS = {
     "sklearn": (r"[^/]+\.skops", r"[^/]+\.joblib", r"[^/]+\.(pickle|pkl)"),
     "mlflow": (r".+",),
     "onnx": (r"model\.onnx.*", r"onnx/model\.onnx.*", r"[^/]+\.onnx.*"),
 }
 SENTENCE_MODULES = r"\d+_\w+/[^/]+\.(json|safetensors|bin)"
+
+ADAPTER = "adapter"
+"""Stands for the runtime where only an adapter is wanted, without any weights beside it."""
 
 # What S3 and HTTP servers change when a file does.
 REMOTE_STAMPS = ("ETag", "Last-Modified", "size")
@@ -66,6 +73,11 @@ def fingerprint(path: Path) -> str:
     return _digest(stamps)
 
 
+def has_full_weights(folder: Path) -> bool:
+    pattern = "|".join(TORCH_WEIGHTS)
+    return any(re.fullmatch(pattern, file.name) for file in folder.iterdir())
+
+
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         # An editor's lock file is a link to nowhere.
@@ -87,7 +99,7 @@ def _is_meant_as_path(source: str, folder: Path, runtime: str) -> bool:
     if MODEL_FILE.fullmatch(source):
         return True
     # Only early transformers checkpoints, such as gpt2, have an id without an owner.
-    return (folder / owner).is_dir() if has_owner else runtime in WEIGHTS
+    return (folder / owner).is_dir() if has_owner else runtime in (*WEIGHTS, ADAPTER)
 
 
 def _fetch_from_hub(repo: str, revision: str | None, runtime: str, as_path: Path) -> Fetched:
@@ -103,6 +115,8 @@ def _fetch_from_hub(repo: str, revision: str | None, runtime: str, as_path: Path
         return Fetched(cached, cached.name[:FINGERPRINT_LENGTH])
 
     names = needed_files([file.rfilename for file in info.siblings or ()], runtime)
+    if not names and runtime == ADAPTER:
+        raise ConfigError(f"{repo} on the Hub is not an adapter in peft's format.")
     if not names:
         raise ConfigError(f"{repo} on the Hub has no weights that the {runtime} runtime can load.")
     try:
@@ -122,11 +136,16 @@ def needed_files(names: Sequence[str], runtime: str) -> list[str]:
     def matching(pattern: str) -> list[str]:
         return [name for name in names if re.fullmatch(pattern, name)]
 
-    weights: list[str] = next(filter(None, map(matching, WEIGHTS.get(runtime, TORCH_WEIGHTS))), [])
-    if runtime in WEIGHTS or not weights:
-        return weights
-    modules = matching(SENTENCE_MODULES) if runtime == "embedding" else []
-    return matching(TORCH_SETTINGS) + modules + weights
+    def first_kind(patterns: Sequence[str]) -> list[str]:
+        return next(filter(None, map(matching, patterns)), [])
+
+    if runtime in WEIGHTS:
+        return first_kind(WEIGHTS[runtime])
+    weights = [] if runtime == ADAPTER else first_kind(TORCH_WEIGHTS)
+    if ADAPTER_CONFIG in names:
+        weights += first_kind(ADAPTER_WEIGHTS)
+    modules = matching(SENTENCE_MODULES) if runtime in ("embedding", ADAPTER) else []
+    return matching(TORCH_SETTINGS) + modules + weights if weights else []
 
 
 def _cached_snapshot(repo: str, revision: str | None, runtime: str) -> Path | None:

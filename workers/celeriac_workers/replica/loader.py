@@ -2,13 +2,14 @@
 
 import hashlib
 import importlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from celeriac.errors import ConfigError
-from celeriac.manifest import Manifest
+from celeriac.manifest import TEXT_RUNTIMES, Manifest
 from celeriac_workers import sources
+from celeriac_workers.adapter_sources import fetch_with_adapter
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.runtimes import python
 from celeriac_workers.runtimes.base import Engine, Predictor, Setup
@@ -30,7 +31,7 @@ def load_model(manifest: Manifest, folder: Path, device: str) -> Loaded:
         )
     if manifest.runtime == "python":
         file, class_name = locate_code(manifest, folder)
-        fetched = sources.Fetched(file, sources.fingerprint(folder))
+        fingerprint = sources.fingerprint(folder)
         runtime: Engine | Predictor = python.load(
             _setup(manifest, file, device), class_name, folder
         )
@@ -45,15 +46,28 @@ def load_model(manifest: Manifest, folder: Path, device: str) -> Loaded:
                 f"The {manifest.runtime} runtime needs {error.name}. From Celeriac's folder, run: "
                 f"pip install '.[{extra}]'"
             ) from error
-        fetched = sources.fetch(manifest.source, folder, manifest.runtime)
-        runtime = module.load(_setup(manifest, fetched.path, device))
+        setup, fingerprint = fetch_setup(manifest, folder, device)
+        runtime = module.load(setup)
     return Loaded(
         engine=runtime
         if isinstance(runtime, Engine)
         else Batcher(runtime, manifest.batch.max_size),
-        version=model_version(manifest, fetched.fingerprint),
+        version=model_version(manifest, fingerprint),
         signature=getattr(runtime, "signature", None),
     )
+
+
+def fetch_setup(manifest: Manifest, folder: Path, device: str) -> tuple[Setup, str]:
+    """Download a model's files. Gives its runtime's setup, and the files' fingerprint."""
+    if manifest.runtime not in TEXT_RUNTIMES:
+        fetched = sources.fetch(manifest.source, folder, manifest.runtime)
+        return _setup(manifest, fetched.path, device), fetched.fingerprint
+    base, adapter = fetch_with_adapter(manifest, folder)
+    options = {name: value for name, value in manifest.options.items() if name != "adapter"}
+    setup = replace(_setup(manifest, base.path, device), options=options)
+    if adapter is None:
+        return setup, base.fingerprint
+    return replace(setup, adapter=adapter.path), base.fingerprint + adapter.fingerprint
 
 
 def locate_code(manifest: Manifest, folder: Path) -> tuple[Path, str]:
