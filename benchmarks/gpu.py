@@ -1,7 +1,7 @@
-"""The seq2seq runtime against batched `generate` on one GPU, in process.
+"""The generators against batched `generate` on one GPU, in process.
 
-The model has random weights in pegasus-large's shape, and every length is forced. This needs only
-torch and transformers, and downloads nothing:
+The models have random weights in the shapes of pegasus-large and Llama 3.2 1B, and every length is
+forced. This needs only torch and transformers, and downloads nothing:
 
     PYTHONPATH=core:workers python -m benchmarks.gpu
 """
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import deque
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,12 +22,40 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from celeriac_workers.runtimes import seq2seq
+from celeriac_workers.runtimes import seq2seq, text_generation
 from celeriac_workers.runtimes.base import Failure, Request, Setup
 
-SHAPES = {
-    "large": {"vocabulary": 96_103, "width": 1024, "layers": 16, "heads": 16},
-    "tiny": {"vocabulary": 200, "width": 16, "layers": 1, "heads": 2},
+
+def pegasus(vocabulary, width, layers, heads):
+    per_side = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
+    return transformers.PegasusConfig(
+        vocab_size=vocabulary,
+        d_model=width,
+        max_position_embeddings=1024,
+        activation_function="relu",
+        scale_embedding=True,
+        **{f"{side}_{key}": it for side in ("encoder", "decoder") for key, it in per_side.items()},
+    )
+
+
+def llama(vocabulary, width, layers, heads):
+    return transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+        tie_word_embeddings=True,
+        pad_token_id=0,
+    )
+
+
+TINY = (200, 16, 1, 4)
+# Each one's config, its real shape, its class in transformers, and its runtime.
+MODELS = {
+    "pegasus": (pegasus, (96_103, 1024, 16, 16), transformers.AutoModelForSeq2SeqLM, seq2seq),
+    "llama": (llama, (128_256, 2048, 16, 32), transformers.AutoModelForCausalLM, text_generation),
 }
 SEARCHES = {"greedy": 1, "four beams": 4}
 INPUT_TOKENS = 128
@@ -38,21 +67,11 @@ TARGET_RATIO = 5
 TARGET_P99_S = 0.5
 
 
-def save_checkpoint(folder, device, vocabulary, width, layers, heads):
-    per_side = {"layers": layers, "attention_heads": heads, "ffn_dim": 4 * width}
-    config = transformers.PegasusConfig(
-        vocab_size=vocabulary,
-        d_model=width,
-        max_position_embeddings=1024,
-        activation_function="relu",
-        scale_embedding=True,
-        **{f"{side}_{key}": it for side in ("encoder", "decoder") for key, it in per_side.items()},
-    )
+def save_checkpoint(folder, device, config, model_class):
     torch.manual_seed(0)
     with torch.device(device):
-        model = transformers.PegasusForConditionalGeneration(config)
-    model.bfloat16().save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{id}": id for id in range(vocabulary)}, "w2"))
+        model_class.from_config(config).bfloat16().save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{id}": id for id in range(config.vocab_size)}, "w2"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
@@ -69,7 +88,9 @@ def make_requests(count, vocabulary, beams, shortest, longest):
 
 def serve(engine, requests, arrivals_s):
     """Each request's seconds from when it was due to its answer."""
-    waiting = deque(zip(arrivals_s, requests, strict=True))
+    # As a new caller, or a repeated run would find its prompts in the cache.
+    caller = str(time.perf_counter_ns())
+    waiting = deque(zip(arrivals_s, (replace(it, caller=caller) for it in requests), strict=True))
     known = {request.id: (due_s, request) for due_s, request in waiting}
     latencies_s, started = [], time.perf_counter()
     while waiting or len(engine):
@@ -121,19 +142,21 @@ def open_loop(engine, requests):
     return sorted(serve(engine, requests, arrivals_s))
 
 
-def measure(folder, args):
+def measure(folder, model_name, args):
     """Prints the figures, and yields whether each target was met by the last engine."""
-    vocabulary = SHAPES[args.shape]["vocabulary"]
+    make_config, shape, model_class, runtime = MODELS[model_name]
+    config = make_config(*(TINY if args.shape == "tiny" else shape))
+    vocabulary = config.vocab_size
+    save_checkpoint(folder, args.device, config, model_class)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.bfloat16)
-    model.to(args.device)
-    variants = {"eager": {}} | ({"graphs": {"cuda_graphs": True}} if args.device == "cuda" else {})
+    model = model_class.from_pretrained(folder, dtype=torch.bfloat16).to(args.device)
+    variants = {"eager": {"cuda_graphs": False}} | ({"graphs": {}} if args.device == "cuda" else {})
     engines = {
-        name: seq2seq.load(Setup(folder, args.device, "bfloat16", args.batch_size, options))
+        name: runtime.load(Setup(folder, args.device, "bfloat16", args.batch_size, options))
         for name, options in variants.items()
     }
     for search, beams in SEARCHES.items():
-        print(f"{search}, {INPUT_TOKENS} tokens in, {MIXED_NEW_TOKENS[0]} to "
+        print(f"{model_name}, {search}, {INPUT_TOKENS} tokens in, {MIXED_NEW_TOKENS[0]} to "
               f"{MIXED_NEW_TOKENS[1]} out, {args.batch_size} at a time:")  # fmt: skip
         requests = make_requests(args.requests, vocabulary, beams, *MIXED_NEW_TOKENS)
         rates = compare_rates(model, tokenizer, engines, requests, args)
@@ -144,7 +167,9 @@ def measure(folder, args):
             print(f"       {name}: {middle:.1f} req/s ({spread}), {ratio:.2f}x")
         yield verdict(f"{name} at least {TARGET_RATIO}x generate", ratio >= TARGET_RATIO)
 
-        print(f"{search}, {OPEN_LOOP_NEW_TOKENS} tokens out, {OPEN_LOOP_RATE} req/s offered:")
+        print(
+            f"{model_name}, {search}, {OPEN_LOOP_NEW_TOKENS} out, {OPEN_LOOP_RATE} req/s offered:"
+        )
         count, length = round(OPEN_LOOP_RATE * args.seconds), OPEN_LOOP_NEW_TOKENS
         requests = make_requests(count, vocabulary, beams, length, length)
         for name, engine in engines.items():
@@ -162,7 +187,8 @@ def verdict(target, is_met):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--shape", choices=SHAPES, default="large")
+    parser.add_argument("--shape", choices=["large", "tiny"], default="large")
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=MODELS, help="default: all")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--requests", type=int, default=256, help="in one run for throughput")
     parser.add_argument("--runs", type=int, default=3)
@@ -177,9 +203,10 @@ def main():
         f"torch {torch.__version__}, transformers {transformers.__version__}"
     )
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
-        save_checkpoint(folder, args.device, **SHAPES[args.shape])
-        met = list(measure(Path(folder), args))
+    met = []
+    for name in args.model:
+        with tempfile.TemporaryDirectory() as folder:
+            met += measure(Path(folder), name, args)
     sys.exit(0 if all(met) else 1)
 
 

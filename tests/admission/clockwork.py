@@ -56,5 +56,19 @@ class SlowGenerator(Engine):
         self.left.pop(job_id, None)
 
 
+class SlowReader(SlowGenerator):
+    """Joining is free. A job's prompt is read in its first two steps."""
+
+    def join(self, requests):
+        self.left |= {request.id: request.input for request in requests}
+        self.reading = [0.01 * len(requests)] * 2
+        return []
+
+    def step(self):
+        self.prompt_s = self.reading.pop() if self.reading else 0
+        self.clock.now += self.prompt_s
+        return super().step()
+
+
 def requests(count, input="text", **params):
     return [Request(f"job {n}", input, params) for n in range(count)]

@@ -8,7 +8,7 @@ from celeriac.cost import Cost, Meter, mean_cost
 from celeriac_workers.replica import metered
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.replica.metered import Metered, run_to_end
-from tests.admission.clockwork import Clock, SlowGenerator, SlowPredictor, requests
+from tests.admission.clockwork import Clock, SlowGenerator, SlowPredictor, SlowReader, requests
 
 
 @pytest.fixture
@@ -107,8 +107,20 @@ def test_the_queues_time_counts_towards_the_next_batch(clock):
     assert engine.cost().step_s(1) == pytest.approx(0.352)
 
 
-def test_a_generator_is_measured_by_the_token_without_its_warm_up(clock):
-    engine = Metered(SlowGenerator(clock, first_step_s=30), 8)
+def test_a_warm_up_that_is_cut_short_still_gives_a_first_cost(clock):
+    engine = Metered(SlowGenerator(clock), 8)
+
+    for _ in range(2):
+        assert run_to_end(engine, requests(1, 10_000), limit_s=1) == []
+
+    assert clock.now < 2.1
+    assert not engine
+    assert engine.cost().step_s(1) == pytest.approx(0.011)
+
+
+@pytest.mark.parametrize("generator", [SlowGenerator, SlowReader])
+def test_a_generator_is_measured_by_the_token_without_its_warm_up(clock, generator):
+    engine = Metered(generator(clock, first_step_s=30), 8)
 
     for count in (1, 8, 2, 8):
         run_to_end(engine, requests(count, 10, max_new_tokens=40))

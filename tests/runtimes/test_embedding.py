@@ -1,5 +1,6 @@
 import json
 
+import peft
 import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
@@ -60,6 +61,19 @@ def test_input_is_cut_at_the_checkpoints_own_length(minilm):
 
     assert list(too_long.warnings) == ["input_truncated"]
     assert too_long.output == pytest.approx(fits, abs=1e-5)
+
+
+def test_an_adapters_own_pooling_overrules_its_bases(folder, tmp_path_factory):
+    describe(folder, {"pooling_mode_mean_tokens": True})
+    adapter = tmp_path_factory.mktemp("adapter")
+    # An untrained adapter changes no vector.
+    lora = peft.LoraConfig(target_modules=["query"])
+    peft.get_peft_model(AutoModel.from_pretrained(folder), lora).save_pretrained(adapter)
+    describe(adapter, {"pooling_mode_cls_token": True})
+
+    outputs = embedding.load(Setup(folder, adapter=adapter)).predict(TEXTS, {})
+
+    assert_close(outputs, [vectors[0] for vectors in token_vectors(folder, TEXTS)])
 
 
 def weighted_mean(vectors):

@@ -44,6 +44,7 @@ def test_a_mixed_batch_gets_what_the_pipeline_gives_each_input_alone(classifier)
         ("bert", {"num_labels": 1, "problem_type": "regression"}),
         ("roberta", {"num_labels": 4, "problem_type": "multi_label_classification"}),
         ("xlm-roberta", {"num_labels": 3}),
+        ("distilbert", {"num_labels": 3, "hidden_dim": 48}),
         ("bert", {"num_labels": 3, "is_decoder": True}),
         ("electra", {"num_labels": 3}),
         ("gpt2", {"num_labels": 3, "pad_token_id": None}),
@@ -52,7 +53,7 @@ def test_a_mixed_batch_gets_what_the_pipeline_gives_each_input_alone(classifier)
 def test_each_kind_of_head_scores_as_the_pipeline_does(tmp_path, model_type, config):
     classifier = load_tiny(tmp_path, model_type, **config)
     stock = pipeline("text-classification", str(tmp_path), device="cpu")
-    texts = [sentence(length) for length in (9, 2, 70, 5)]
+    texts = [*(sentence(length) for length in (9, 2, 70, 5)), "w4 <pad> w5"]
 
     assert classifier.predict(texts, {}) == [close_to(stock(text)[0]) for text in texts]
 

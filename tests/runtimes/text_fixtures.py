@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 def pretrained(name: str) -> Path:
     if isinstance(weights := try_to_load_from_cache(name, "model.safetensors"), str):
         return Path(weights).parent
-    files = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    files = ["*.json", "*.txt", "*.jinja", "*.model", "model.safetensors"]
     return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["onnx/*"]))
 
 

@@ -15,6 +15,15 @@ POSITIONS = 128
 TOKENS = {"vocab_size": len(VOCABULARY), "pad_token_id": PAD, "eos_token_id": END}
 
 # Weights this large make an output depend on its input, which the usual ones hardly do.
+SHAPE = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+    "max_position_embeddings": POSITIONS,
+    "initializer_range": 0.3,
+    "bos_token_id": START,
+}
 BART_LIKE = TOKENS | {
     "d_model": 32,
     "encoder_layers": 1,
@@ -45,6 +54,36 @@ SEQ2SEQ_CONFIGS = {
 }
 FAMILIES = ["t5", "bart", "pegasus"]
 
+GROUPED = {"num_key_value_heads": 2}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 7}
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 4.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}
+# Each has what sets its family apart.
+DECODER_CONFIGS = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "llama": GROUPED | {"rope_parameters": LLAMA_3_ROPE, "mlp_bias": True},
+    "mistral": GROUPED | {"sliding_window": 11, "head_dim": 10},
+    "qwen2": GROUPED | WINDOWED | {"max_window_layers": 1, "rope_parameters": YARN},
+    "qwen3": {"num_key_value_heads": 1, "head_dim": 12, "tie_word_embeddings": True},
+    "smollm3": GROUPED | {"no_rope_layer_interval": 2},
+    "gpt_neox": {},
+    "gemma3_text": GROUPED
+    | {"head_dim": 8, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": GROUPED,
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.3},
+    "bloom": {},
+    "gemma2": GROUPED | {"head_dim": 8},
+}
+FUSED_DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
+INTERFACE_DECODERS = ["gpt_neox", "gemma3_text", "phi3", "opt"]
+
 
 def save_seq2seq(folder: Path, model_type: str, **generation: Any) -> Path:
     model = _random_model(
@@ -60,17 +99,23 @@ def save_seq2seq(folder: Path, model_type: str, **generation: Any) -> Path:
     return _save(folder, model)
 
 
+def save_decoder(folder: Path, model_type: str, **generation: Any) -> Path:
+    config = TOKENS | SHAPE | DECODER_CONFIGS[model_type]
+    model = _random_model(transformers.AutoModelForCausalLM, model_type, config)
+    with torch.no_grad():
+        model.get_output_embeddings().weight[END] *= 1.5
+    model.generation_config.update(**generation)
+    # A prompt that ended in the end token would often be followed by another.
+    return _save(folder, model, "<s> $A")
+
+
+def save_generator(folder: Path, model_type: str, **generation: Any) -> Path:
+    save = save_seq2seq if model_type in SEQ2SEQ_CONFIGS else save_decoder
+    return save(folder, model_type, **generation)
+
+
 def save_encoder(folder: Path, model_class: Any, model_type: str = "bert", **config: Any) -> Path:
-    shape = {
-        "hidden_size": 32,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "intermediate_size": 48,
-        "max_position_embeddings": POSITIONS,
-        "initializer_range": 0.3,
-        "bos_token_id": START,
-    }
-    return _save(folder, _random_model(model_class, model_type, TOKENS | shape | config))
+    return _save(folder, _random_model(model_class, model_type, TOKENS | SHAPE | config))
 
 
 def sentence(length: int, seed: int = 0) -> str:
@@ -81,13 +126,19 @@ def sentence(length: int, seed: int = 0) -> str:
 def _random_model(model_class: Any, model_type: str, config: dict[str, Any]) -> Any:
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        return model_class.from_config(transformers.AutoConfig.for_model(model_type, **config))
+        model = model_class.from_config(transformers.AutoConfig.for_model(model_type, **config))
+        # Biases start at 0 and norms at 1, where leaving one out would go unnoticed.
+        with torch.no_grad():
+            for vector in (it for it in model.parameters() if it.dim() == 1):
+                vector += 0.1 * torch.randn_like(vector)
+        return model
 
 
-def _save(folder: Path, model: Any) -> Path:
+def _save(folder: Path, model: Any, template: str = "$A </s>") -> Path:
     words = Tokenizer(models.WordLevel({word: id for id, word in enumerate(VOCABULARY)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    words.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", END)])
+    special_tokens = [("<s>", START), ("</s>", END)]
+    words.post_processor = processors.TemplateProcessing(template, special_tokens=special_tokens)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="<pad>", eos_token="</s>", unk_token="<unk>"
     ).save_pretrained(folder)

@@ -115,14 +115,16 @@ class PackedLinear(Linear):
         parts = matrix.unflatten(0, (2 if self._is_gated else 1, -1))
         per_panel = PANEL_VECTORS * self._lanes // len(parts)
         padded = pad(parts, (0, 0, 0, -self._outputs % per_panel))
-        return padded.unflatten(1, (-1, per_panel)).transpose(0, 1).flatten(0, 2)
+        return (
+            padded.reshape(len(parts), -1, per_panel, matrix.shape[1]).transpose(0, 1).flatten(0, 2)
+        )
 
     def _as_panels(self, weight: Tensor) -> Tensor:
         """By panel, word and column."""
         per_vector = self._lanes * WORD_BYTES // weight.itemsize
         padded = pad(self._by_column(weight), (0, -self._inputs % per_vector)).contiguous()
         words = padded.view(torch.int32)
-        return words.unflatten(0, (-1, PANEL_VECTORS * self._lanes)).transpose(1, 2)
+        return words.view(-1, PANEL_VECTORS * self._lanes, words.shape[1]).transpose(1, 2)
 
     def _address_by_column(self, vector: Tensor, rows: int) -> int:
         check_matrix("The bias", vector, rows)

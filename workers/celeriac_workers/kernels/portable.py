@@ -100,7 +100,7 @@ class TorchBackend(Backend):
 
     def attend(self, projected: Tensor, cache: Tensor, segments: Segments, heads: Heads) -> Tensor:
         queries = projected.unflatten(1, (-1, cache.shape[3]))[:, : heads.queries]
-        mixed = queries.new_zeros(queries.shape)
+        mixed: Tensor = queries.new_zeros(queries.shape)
         if segments not in self._batches:
             self._batches[segments] = _batches_of(segments)
         with sdpa_kernel(_ATTENTION_KERNELS):

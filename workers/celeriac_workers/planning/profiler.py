@@ -113,7 +113,8 @@ class _Timings:
                 left -= len(joining)
             jobs, started = len(engine), time.perf_counter()
             results = engine.step()
-            self.steps.append((jobs, time.perf_counter() - started))
+            self.steps.append((jobs, time.perf_counter() - started - engine.prompt_s))
+            self.join_s += engine.prompt_s
             _check(results)
             self.job_steps += [len(self.steps) - joined_at.pop(result.id) for result in results]
 

@@ -9,13 +9,13 @@ import msgspec
 
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import (
+    Annotated,
     Answer,
     Engine,
     Failure,
     Predictor,
     Request,
     Result,
-    Warned,
     is_out_of_memory,
 )
 
@@ -153,8 +153,8 @@ class Batcher(Engine):
 
 
 def _answer(request: Request, output: Any, batch_size: int) -> Answer:
-    if isinstance(output, Warned):
-        return Answer(request.id, output.output, batch_size, output.warnings)
+    if isinstance(output, Annotated):
+        return Answer(request.id, output.output, batch_size, output.warnings, output.usage)
     return Answer(request.id, output, batch_size)
 
 

@@ -1,6 +1,7 @@
 """A model in a replica: whether it is loaded, and the jobs that it holds."""
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_S = 2.0
 _LAST_RETRY_S = 60.0
+# A generator's steps are all alike, so a long answer to an example would only delay its start.
+_GENERATOR_WARM_UP_S = 1.0
 
 
 class Hosted:
@@ -160,7 +163,8 @@ def example_requests(engine: Metered, manifest: Manifest) -> list[Request]:
 def warm_up(engine: Metered, manifest: Manifest) -> None:
     """Run the examples, then the first again: that run is warm, and gives the first ETAs."""
     requests = example_requests(engine, manifest)
+    limit_s = _GENERATOR_WARM_UP_S if engine.continuous else math.inf
     for batch in (requests, requests[:1]):
-        for result in run_to_end(engine, batch):
+        for result in run_to_end(engine, batch, limit_s):
             if isinstance(result, Failure):
                 raise ConfigError(f"warm-up failed on {result.id}: {describe(result.error)}")

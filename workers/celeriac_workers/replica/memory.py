@@ -42,6 +42,8 @@ class Memory:
             _unload(idle.pop(0))
         before = _resident()
         model.load(device)
+        # A runtime that has laid the weights out anew leaves the originals behind.
+        _return_freed_memory()
         if model.state == "ready":
             self._sizes[model.name] = self._latest_size = max(0, _resident() - before)
         while idle and _resident() > self._budget:
@@ -55,6 +57,10 @@ def _resident() -> int:
 def _unload(model: HostedModel) -> None:
     log.info("Unloading %s to stay within the memory budget.", model.name)
     model.unload()
+    _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -1,12 +1,13 @@
 """Runs an engine and measures what its work costs."""
 
+import math
 import time
 from collections.abc import Sequence
 
 from celeriac.cost import Cost, Meter
 from celeriac.jobs import step_limit
 from celeriac_workers.replica.batcher import Batcher
-from celeriac_workers.runtimes.base import Answer, Engine, Failure, Request, Result
+from celeriac_workers.runtimes.base import Answer, Engine, Failure, Piece, Request, Result
 
 # A longer exchange waited out an outage of Redis, which says nothing of the next one.
 _MAX_OVERHEAD_S = 0.1
@@ -20,11 +21,12 @@ class Metered(Engine):
         self._engine = engine
         self._max_batch = max_batch
         self._gather_s = gather_s
-        self._continuous = not isinstance(engine, Batcher)
-        self._meter = Meter(self._continuous)
+        self.continuous = not isinstance(engine, Batcher)
+        self._meter = Meter(self.continuous)
         self._is_warm = False
         self._overhead_s = 0.0
         self._steps = 0
+        self._starting_jobs, self._starting_s = 0, 0.0
         self._joined: dict[str, tuple[int, int | None]] = {}
         self._batch_jobs, self._batch_s, self._batch_failed = 0, 0.0, False
 
@@ -50,38 +52,49 @@ class Metered(Engine):
         started = time.perf_counter()
         failures = self._engine.join(requests)
         seconds = time.perf_counter() - started
-        if not self._continuous:
+        if not self.continuous:
             self._batch_jobs, self._batch_s, self._batch_failed = len(requests), seconds, False
             return failures
         self._joined |= {r.id: (self._steps, step_limit(r.params)) for r in requests}
         for failure in failures:
             del self._joined[failure.id]
         if self._is_warm:
-            self._meter.add_join(len(requests), seconds)
+            self._starting_jobs += len(requests)
+            self._starting_s += seconds
         return failures
 
     def step(self) -> list[Result]:
         jobs, started = len(self._engine), time.perf_counter()
         results = self._engine.step()
         seconds, self._overhead_s = time.perf_counter() - started + self._overhead_s, 0.0
-        if self._continuous:
+        if self.continuous:
             self._record_step(jobs, seconds, results)
         else:
             self._record_call(seconds, results)
         # The first answer pays for lazy initialisation and compilation, so it is left out.
-        self._is_warm = self._is_warm or (bool(results) and (self._continuous or not self._engine))
+        self._is_warm = self._is_warm or (bool(results) and (self.continuous or not self._engine))
         return results
+
+    def pieces(self) -> list[Piece]:
+        return self._engine.pieces()
 
     def drop(self, job_id: str) -> None:
         if job_id in self._joined:
             first_step, limit = self._joined.pop(job_id)
             self._meter.add_unfinished(self._steps - first_step, limit)
+            self._is_warm |= self._steps > first_step
         self._engine.drop(job_id)
 
     def _record_step(self, jobs: int, seconds: float, results: list[Result]) -> None:
         self._steps += 1
         if self._is_warm:
-            self._meter.add_step(jobs, seconds)
+            prompt_s = self._engine.prompt_s
+            self._meter.add_step(jobs, seconds - prompt_s)
+            # A prompt may take several steps, so its time is charged once the reading has paused.
+            self._starting_s += prompt_s
+            if self._starting_jobs and (results or not prompt_s):
+                self._meter.add_join(self._starting_jobs, self._starting_s)
+                self._starting_jobs, self._starting_s = 0, 0.0
         for result in results:
             first_step, limit = self._joined.pop(result.id)
             if isinstance(result, Answer):
@@ -95,14 +108,19 @@ class Metered(Engine):
             self._meter.add_step(self._batch_jobs, self._batch_s)
 
 
-def run_to_end(engine: Engine, requests: Sequence[Request]) -> list[Result]:
-    """Run requests outside the queue, as warm-up and planning do."""
+def run_to_end(
+    engine: Engine, requests: Sequence[Request], limit_s: float = math.inf
+) -> list[Result]:
+    """Run requests outside the queue. Those that are unfinished after `limit_s` are dropped."""
     results: list[Result] = []
-    waiting = list(requests)
+    waiting, until = list(requests), time.perf_counter() + limit_s
     while waiting or engine:
         if waiting and (room := engine.room()):
             results += engine.join(waiting[:room])
             del waiting[:room]
         if engine:
             results += engine.step()
+        if time.perf_counter() > until:
+            for request in requests[: len(requests) - len(waiting)]:
+                engine.drop(request.id)
     return results

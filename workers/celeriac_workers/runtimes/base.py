@@ -68,11 +68,12 @@ Result = Answer | Failure
 
 
 @dataclass(frozen=True, slots=True)
-class Warned:
-    """Stands for an output of `Predictor.predict` whose job gets warnings."""
+class Annotated:
+    """Stands for an output of `Predictor.predict` whose job gets warnings or its usage."""
 
     output: Any
     warnings: Sequence[str]
+    usage: Usage | None = None
 
 
 class Predictor(ABC):
@@ -107,6 +108,9 @@ class Engine(ABC):
     examples: Sequence[Any] = ()
     """Inputs for warm-up and planning, used when the manifest has none."""
 
+    prompt_s = 0.0
+    """How much of the last step went in reading prompts, which a job pays for only once."""
+
     @abstractmethod
     def __len__(self) -> int:
         """The jobs that have joined and have no result yet."""
@@ -117,11 +121,15 @@ class Engine(ABC):
 
     @abstractmethod
     def join(self, requests: Sequence[Request]) -> list[Failure]:
-        """Take jobs in and do their one-off work. Returns those that were turned down."""
+        """Take jobs in. Returns those that were turned down."""
 
     @abstractmethod
     def step(self) -> list[Result]:
         """Advance the jobs by one model call or decode step. Returns those that ended."""
+
+    def pieces(self) -> list[Piece]:
+        """The new text of the jobs that the last step advanced. Only asking has a cost."""
+        return []
 
     @abstractmethod
     def drop(self, job_id: str) -> None:

@@ -7,12 +7,12 @@ from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from celeriac_workers.runtimes.base import Params, Predictor, Setup
-from celeriac_workers.runtimes.text.checkpoint import Checkpoint, load_checkpoint
+from celeriac_workers.runtimes.networks.bert import classifier_head
+from celeriac_workers.runtimes.networks.encoder import Encoder
+from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
 from celeriac_workers.runtimes.text.checks import checked_params, integer
-from celeriac_workers.runtimes.text.padding import encoder_batches
-from celeriac_workers.runtimes.text.prepack import ENCODER_ROWS, prepack
+from celeriac_workers.runtimes.text.encoding import Run, fastest
 from celeriac_workers.runtimes.text.reader import EXAMPLES, Reader
-from celeriac_workers.runtimes.text.unpadded import Unpadded, can_unpad
 
 PARAMS = {"top_k": integer(1, 100_000)}
 
@@ -20,33 +20,21 @@ PARAMS = {"top_k": integer(1, 100_000)}
 class Classifier(Predictor):
     examples = EXAMPLES
 
-    def __init__(self, checkpoint: Checkpoint, reader: Reader) -> None:
-        self._model = checkpoint.model
+    def __init__(self, logits_of: Run, reader: Reader, config: Any) -> None:
+        self._logits_of = logits_of
         self._reader = reader
-        self._unpadded = Unpadded(self._model) if can_unpad(self._model) else None
+        self._config = config
 
+    @torch.inference_mode()
     def predict(self, inputs: list[Any], params: Params) -> list[Any]:
         top_k = checked_params(params, PARAMS).get("top_k")
         prompts = [self._reader.read(input) for input in inputs]
-        scores = self._score([prompt.tokens for prompt in prompts])
-        labels = self._model.config.id2label
+        logits = torch.stack(self._logits_of([prompt.tokens for prompt in prompts]))
+        scores = to_scores(logits, self._config.problem_type)
         return [
-            prompt.with_warnings(verdict(scores[index], labels, top_k))
-            for index, prompt in enumerate(prompts)
+            prompt.with_warnings(verdict(own, self._config.id2label, top_k))
+            for prompt, own in zip(prompts, scores, strict=True)
         ]
-
-    @torch.inference_mode()
-    def _score(self, sequences: list[list[int]]) -> dict[int, list[float]]:
-        config, device = self._model.config, self._model.device
-        if self._unpadded:
-            return dict(enumerate(to_scores(self._unpadded.logits(sequences), config.problem_type)))
-        # A decoder finds a row's last token by the padding after it, so it can't batch without.
-        alone = config.pad_token_id is None
-        scores: dict[int, list[float]] = {}
-        for indexes, inputs in encoder_batches(sequences, config.pad_token_id, device, alone):
-            logits = self._model(**inputs).logits
-            scores.update(zip(indexes, to_scores(logits, config.problem_type), strict=True))
-        return scores
 
 
 def to_scores(logits: Tensor, problem_type: str | None) -> list[list[float]]:
@@ -68,6 +56,10 @@ def verdict(scores: list[float], labels: dict[int, str], top_k: int | None) -> d
 
 def load(setup: Setup) -> Predictor:
     checkpoint = load_checkpoint(setup, AutoModelForSequenceClassification)
-    classifier = Classifier(checkpoint, Reader(checkpoint, setup.options))
-    prepack(checkpoint.model, ENCODER_ROWS)
-    return classifier
+    reader = Reader(checkpoint, setup.options)
+
+    def on_encoder(encoder: Encoder) -> Run:
+        head = classifier_head(checkpoint.model)
+        return lambda sequences: list(head(encoder(sequences, only_first=True)))
+
+    return Classifier(fastest(checkpoint, setup, on_encoder), reader, checkpoint.model.config)

@@ -1,6 +1,7 @@
 """How a sentence-transformers checkpoint turns its tokens' vectors into one."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,18 +13,19 @@ from torch import Tensor
 from celeriac.errors import ConfigError
 
 
-def _mean(vectors: Tensor, weights: Tensor) -> Tensor:
-    return (vectors * weights).sum(1) / weights.sum(1)
+def _weighted_mean(vectors: Tensor) -> Tensor:
+    weights = torch.arange(1, len(vectors) + 1).to(vectors)
+    return weights @ vectors / weights.sum()
 
 
-# Each takes vectors by row and token, and a mask of the same rank whose padding is on the right.
-POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda vectors, mask: vectors[:, 0],
-    "max": lambda vectors, mask: vectors.masked_fill(mask == 0, -torch.inf).amax(1),
-    "mean": _mean,
-    "mean_sqrt_len_tokens": lambda vectors, mask: (vectors * mask).sum(1) / mask.sum(1).sqrt(),
-    "weightedmean": lambda vectors, mask: _mean(vectors, mask * mask.cumsum(1)),
-    "lasttoken": lambda vectors, mask: vectors.take_along_dim(mask.sum(1, True) - 1, 1)[:, 0],
+# Each takes one sequence's vectors, by token.
+POOLINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "cls": lambda vectors: vectors[0],
+    "max": lambda vectors: vectors.amax(0),
+    "mean": lambda vectors: vectors.mean(0),
+    "mean_sqrt_len_tokens": lambda vectors: vectors.sum(0) / math.sqrt(len(vectors)),
+    "weightedmean": _weighted_mean,
+    "lasttoken": lambda vectors: vectors[-1],
 }
 # Older files have a flag for each mode. Several modes are concatenated in this order.
 FLAGS = {
@@ -49,9 +51,10 @@ class Recipe:
     prompt: str = ""
     pools_prompt: bool = True
 
-    def pool(self, vectors: Tensor, attention_mask: Tensor) -> Tensor:
-        mask = attention_mask[:, :, None]
-        pooled = torch.cat([POOLINGS[mode](vectors, mask) for mode in self.modes], dim=1)
+    def pool(self, sequences: Sequence[Tensor]) -> Tensor:
+        """A row for each sequence."""
+        parts = [POOLINGS[mode](vectors.float()) for vectors in sequences for mode in self.modes]
+        pooled = torch.stack(parts).view(len(sequences), -1)
         return torch.nn.functional.normalize(pooled, dim=1) if self.normalize else pooled
 
 

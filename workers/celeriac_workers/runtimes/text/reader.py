@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from celeriac.errors import InvalidInput
-from celeriac_workers.runtimes.base import Warned
+from celeriac_workers.runtimes.base import Annotated
 from celeriac_workers.runtimes.text.checkpoint import Checkpoint
 from celeriac_workers.runtimes.text.checks import BOOLEAN, STRING, Check, checked_options, integer
 
@@ -28,15 +28,11 @@ CHARACTERS_PER_TOKEN = 32
 @dataclass(frozen=True, slots=True)
 class Prompt:
     tokens: list[int]
-    truncated: bool
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return ("input_truncated",) if self.truncated else ()
+    warnings: tuple[str, ...] = ()
 
     def with_warnings(self, output: Any) -> Any:
         """The output as `Predictor.predict` returns it."""
-        return Warned(output, self.warnings) if self.warnings else output
+        return Annotated(output, self.warnings) if self.warnings else output
 
 
 class Reader:
@@ -61,40 +57,45 @@ class Reader:
             "max_input_tokens": integer(shortest, longest),
         }
         options = checked_options(options, {**own, **(other_options or {})})
-        self._prefix: str = options.get("prefix", "")
+        self.prefix: str = options.get("prefix", "")
         self._truncate: bool = options.get("truncate", True)
-        self._max_tokens: int = options.get("max_input_tokens") or _default_limit(
+        self.max_tokens: int = options.get("max_input_tokens") or _default_limit(
             checkpoint.positions, trained_length or self._tokenizer.model_max_length
         )
 
-    def read(self, input: Any, room: int | None = None) -> Prompt:
-        """`room` lowers the limit on tokens for this input."""
-        limit = self._max_tokens if room is None else min(room, self._max_tokens)
+    def read(self, input: Any, room: int | None = None, lead: str = "") -> Prompt:
+        """`room` lowers the limit on tokens for this input. `lead` goes before even the prefix."""
+        limit = self.max_tokens if room is None else min(room, self.max_tokens)
         whole = text_of(input)
         text = self._clip(whole, limit * CHARACTERS_PER_TOKEN)
-        tokens = self._tokenize(text, limit + 1)
-        truncated = len(tokens) > limit or len(text) < len(whole)
+        truncated, text = len(text) < len(whole), lead + self.prefix + text
+        tokens = self.tokenize(text, limit + 1)
+        truncated |= len(tokens) > limit
         if truncated and not self._truncate:
             raise InvalidInput(f"The input is too long: this model takes up to {limit} tokens.")
         if len(tokens) > limit:
-            tokens = self._tokenize(text, limit)
-        if not tokens:
-            raise InvalidInput("The input is empty.")
-        if max(tokens) >= self._vocabulary_size:
-            raise InvalidInput("The input holds a special token that the model doesn't know.")
-        return Prompt(tokens, truncated)
+            tokens = self.tokenize(text, limit)
+        return Prompt(tokens, ("input_truncated",) if truncated else ())
 
     def _clip(self, text: str, length: int) -> str:
         return text[-length:] if self._tokenizer.truncation_side == "left" else text[:length]
 
-    def _tokenize(self, text: str, limit: int) -> list[int]:
+    def tokenize(self, text: str, limit: int, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidInput("The input is not valid Unicode: it has a lone surrogate.") from None
-        text = self._prefix + text
-        text = text.lower() if self._lower_case else text
-        return list(self._tokenizer.encode(text, truncation=True, max_length=limit))
+        tokens: list[int] = self._tokenizer.encode(
+            text.lower() if self._lower_case else text,
+            add_special_tokens=add_special_tokens,
+            truncation=True,
+            max_length=limit,
+        )
+        if not tokens:
+            raise InvalidInput("The input is empty.")
+        if max(tokens) >= self._vocabulary_size:
+            raise InvalidInput("The input holds a special token that the model doesn't know.")
+        return tokens
 
 
 def text_of(input: Any) -> str:

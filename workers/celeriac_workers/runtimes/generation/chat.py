@@ -1,0 +1,66 @@
+"""Turn a conversation into a prompt, through the checkpoint's own chat template."""
+
+from typing import Any
+
+import jinja2
+
+from celeriac.errors import InvalidInput
+from celeriac_workers.runtimes.text.reader import CHARACTERS_PER_TOKEN, Prompt, Reader
+
+_FORM = 'a list of objects, each with a "role" and a "content"'
+
+
+def is_conversation(input: Any) -> bool:
+    return isinstance(input, dict) and "messages" in input and "text" not in input
+
+
+def read_conversation(input: dict[str, Any], tokenizer: Any, reader: Reader, limit: int) -> Prompt:
+    """One that is too long is refused, since any cut would break the template's form."""
+    if not tokenizer.chat_template:
+        raise InvalidInput('This model has no chat template for "messages". Send it a string.')
+    if reader.prefix:
+        raise InvalidInput('This model has a prefix, which "messages" can\'t take. Send a string.')
+    if others := input.keys() - {"messages"}:
+        raise InvalidInput(
+            f'The input has an unknown member beside "messages": {min(others)!r:.60}'
+        )
+    messages = input["messages"]
+    if not isinstance(messages, list) or not messages:
+        raise InvalidInput(f'"messages" must be {_FORM}.')
+
+    too_long = InvalidInput(f"The conversation is too long: this model takes up to {limit} tokens.")
+    if len(messages) > limit:
+        raise too_long
+    messages = [_with_plain_content(message, index) for index, message in enumerate(messages)]
+    try:
+        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    except (jinja2.TemplateError, TypeError, ValueError) as error:
+        raise InvalidInput(f"The model's chat template refused the messages: {error}") from None
+    if len(text) > limit * CHARACTERS_PER_TOKEN:
+        raise too_long
+    # The template writes any special tokens itself.
+    tokens = reader.tokenize(text, limit + 1, add_special_tokens=False)
+    if len(tokens) > limit:
+        raise too_long
+    return Prompt(tokens)
+
+
+def _with_plain_content(message: Any, index: int) -> dict[str, Any]:
+    """A text model's template would print a list of parts as a Python list, or fail."""
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise InvalidInput(f'"messages" must be {_FORM}, and messages[{index}] has no role.')
+    content = message.get("content")
+    if isinstance(content, str) or (content is None and message.get("tool_calls")):
+        return message
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return message | {"content": "\n".join(part["text"] for part in content)}
+    raise InvalidInput(
+        f"The content of messages[{index}] must be a string, "
+        'or a list of {"type": "text", "text": ...}.'
+    )
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    )

@@ -1,0 +1,82 @@
+"""BERT, DistilBERT, RoBERTa and XLM-RoBERTa."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from celeriac_workers.kernels.interface import Backend, Heads
+from celeriac_workers.kernels.portable import normalize
+from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of
+from celeriac_workers.runtimes.networks.encoder import Embed, Encoder
+
+MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
+
+
+def is_bert(config: Any) -> bool:
+    return config.model_type in MODEL_TYPES and not getattr(config, "is_decoder", False)
+
+
+def bert_encoder(model: Any, backend: Backend) -> Encoder:
+    build, config, body = Builder(backend, norms_first=False), model.config, model.base_model
+    count = config.num_attention_heads
+    heads = Heads(count, (config.hidden_size // count) ** -0.5)
+    if config.model_type == "distilbert":
+        layers = [_distilled_layer(build, it, heads, config) for it in body.transformer.layer]
+    else:
+        layers = [_layer(build, it, heads, config) for it in body.encoder.layer]
+    return Encoder(backend, model.device, _embed(body.embeddings, backend), layers)
+
+
+def classifier_head(model: Any) -> Callable[[Tensor], Tensor]:
+    """From the first tokens' vectors to the logits, on copies of the model's own modules."""
+    if model.config.model_type == "distilbert":
+        modules = [nn.Flatten(), model.pre_classifier, nn.ReLU(), model.classifier]
+    elif model.config.model_type == "bert":
+        modules = [model.bert.pooler, model.classifier]
+    else:
+        modules = [model.classifier]
+    head = deepcopy(nn.Sequential(*modules))
+    return lambda firsts: head(firsts[:, None])
+
+
+def _layer(build: Builder, layer: Any, heads: Heads, config: Any) -> Layer:
+    own, mixer = layer.attention.self, layer.attention.output
+    inner, outer = layer.intermediate, layer.output
+    return Layer(
+        build.attention(mixer.LayerNorm, [own.query, own.key, own.value], mixer.dense, heads),
+        build.feed_forward(outer.LayerNorm, [inner.dense], outer.dense, config.hidden_act),
+    )
+
+
+def _distilled_layer(build: Builder, layer: Any, heads: Heads, config: Any) -> Layer:
+    own, ffn = layer.attention, layer.ffn
+    return Layer(
+        build.attention(layer.sa_layer_norm, [own.q_lin, own.k_lin, own.v_lin], own.out_lin, heads),
+        build.feed_forward(layer.output_layer_norm, [ffn.lin1], ffn.lin2, config.activation),
+    )
+
+
+def _embed(module: Any, backend: Backend) -> Embed:
+    words, norm = backend.embedding(module.word_embeddings.weight), norm_of(module.LayerNorm)
+    by_position = module.position_embeddings.weight.clone()
+    if hasattr(module, "token_type_embeddings"):
+        by_position += module.token_type_embeddings.weight[0]
+    padding = module.position_embeddings.padding_idx
+
+    def embed(tokens: Tensor, positions: Tensor) -> Tensor:
+        if padding is not None:
+            positions = _roberta_positions(tokens, positions, padding)
+        return normalize(norm, words(tokens).add_(by_position.index_select(0, positions)))
+
+    return embed
+
+
+def _roberta_positions(tokens: Tensor, positions: Tensor, padding: int) -> Tensor:
+    """They count from just after the padding index, and skip any "<pad>" that a text holds."""
+    is_counted = tokens != padding
+    before = is_counted.cumsum(0) - is_counted.long()
+    starts = torch.arange(len(tokens), device=tokens.device) - positions
+    return (before - before[starts] + 1) * is_counted + padding
