@@ -16,7 +16,8 @@ from tests.runtimes.tiny_checkpoints import POSITIONS, save_generator, sentence
 
 TEMPLATE = (
     "<s> {% for message in messages %}"
-    "{% if message.role not in ('user', 'assistant') %}{{ raise_exception('No such role') }}{% endif %}"
+    "{% if message.role not in ('user', 'assistant') %}"
+    "{{ raise_exception('No such role') }}{% endif %}"
     "{{ 'w4 ' if message.role == 'user' else 'w5 ' }}{{ message.content + ' </s> ' }}"
     "{% endfor %}{% if add_generation_prompt %}w5{% endif %}"
 )

@@ -25,6 +25,7 @@ def test_the_readme_leads_to_a_summary(stack):
     for command in (ask.replace(":8000", f":{port}"), printed[1]):
         job = json.loads(subprocess.check_output(command, shell=True))
         assert "library will close" in job["output"]["text"]
+    assert ("kernels, in int16" in make.log()) == bool(available())
     assert Api(port).model("pegasus")["ready"] is False
     processes = make.descendants()
     os.killpg(make.pid, signal.SIGINT)
