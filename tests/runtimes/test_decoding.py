@@ -173,6 +173,7 @@ SAVED_BY_A_TRAINER = {
         ("t5", {"max_length": 14, "exponential_decay_length_penalty": [3, 1.5]}),
         ("bart", {"max_length": 9, "forced_eos_token_id": [END, 9], "remove_invalid_values": True}),
         ("llama", {"max_new_tokens": 12, "repetition_penalty": 1.3}),
+        ("gpt2", {"max_new_tokens": 12, "min_new_tokens": 3, "eos_token_id": 50256}),
         ("llama", {"max_new_tokens": 12, "sequence_bias": [[[9], 3.0], [[9, 10], 9.0]]}),
     ],
 )

@@ -135,8 +135,8 @@ def test_in_a_full_cache_the_youngest_steps_back_and_continues_where_it_was(load
     assert engine._cache.size <= 60
 
 
-@pytest.mark.parametrize("family", ["llama", "t5"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("family", ["llama", "t5", "gpt_neox"])
+@pytest.mark.parametrize("seed", range(3))
 def test_any_mix_in_a_small_cache_gives_the_same_outputs_and_leaks_no_slot(
     tmp_path, family, seed, short_chunks
 ):

@@ -66,7 +66,9 @@ class Decodings:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.model.generation_config
-        self.end_tokens = token_list(config.eos_token_id)
+        # A model that was trained with a new vocabulary may still name the old one's end token.
+        ends = token_list(config.eos_token_id)
+        self.end_tokens = [token for token in ends if token < checkpoint.vocabulary_size]
         self._defaults = effective_settings(config)
         positions = checkpoint.positions
         longest = self._longest_default = positions - 1 if positions else MAX_INPUT_TOKENS
