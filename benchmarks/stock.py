@@ -8,6 +8,10 @@ from importlib.metadata import version
 
 from benchmarks.workloads import OUTPUT
 
+# Alone, each of their requests takes many seconds. A batch can flip only a near tie, and no target
+# asks that all of their texts be equal.
+_EXPECTED_IN_BATCHES = {"bart": 8, "chat": 44}
+
 
 def load(workload):
     loaders = {
@@ -21,17 +25,20 @@ def load(workload):
 
 
 def expected(workload, requests):
-    """The essence of the stock output for each request, run alone. Kept between runs.
+    """The essence of the stock output for each request, alone by default. Kept between runs.
 
     `requests` are JSON texts, and so are the keys of the result.
     """
     libraries = "-".join(version(name) for name in ("torch", "transformers", "scikit-learn"))
     file = OUTPUT / "expected" / f"{workload.name}-{libraries}.json"
     known = json.loads(file.read_text()) if file.exists() else {}
-    if missing := set(requests) - known.keys():
-        print(f"Running the stock model on {len(missing)} inputs, each alone", flush=True)
-        predict = load(workload)
-        known |= {key: workload.essence(predict([json.loads(key)])[0]) for key in missing}
+    if missing := sorted(set(requests) - known.keys()):
+        print(f"Running the stock model on {len(missing)} inputs", flush=True)
+        predict, size = load(workload), _EXPECTED_IN_BATCHES.get(workload.name, 1)
+        for start in range(0, len(missing), size):
+            keys = missing[start : start + size]
+            outputs = predict(list(map(json.loads, keys)))
+            known |= zip(keys, map(workload.essence, outputs), strict=True)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(known))
     return known
@@ -42,11 +49,6 @@ def _generator(source):
     from transformers import AutoModelForSeq2SeqLM
 
     model, encode, tokenizer = _checkpoint(AutoModelForSeq2SeqLM, source)
-    end = model.generation_config.eos_token_id
-
-    def output(tokens):
-        count = tokens.index(end) + 1 if end in tokens else len(tokens)
-        return {"text": tokenizer.decode(tokens[:count], skip_special_tokens=True), "tokens": count}
 
     @torch.inference_mode()
     def predict(requests):
@@ -56,7 +58,7 @@ def _generator(source):
         longest = max(limits) if all(limits) else None
         lengths = {"min_new_tokens": longest, "max_new_tokens": longest} if longest else {}
         rows = model.generate(**encode(requests), **lengths)[:, 1:].tolist()
-        return [output(row[:limit]) for row, limit in zip(rows, limits, strict=True)]
+        return _texts(model, tokenizer, rows, limits)
 
     return predict
 
@@ -65,17 +67,31 @@ def _chat_model(source):
     from transformers import AutoModelForCausalLM
 
     model, _, tokenizer = _checkpoint(AutoModelForCausalLM, source)
+    tokenizer.padding_side = "left"
 
-    def output(request):
-        messages = request["input"]["messages"]
-        prompt = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt"
+    def predict(requests):
+        prompts = tokenizer.apply_chat_template(
+            [request["input"]["messages"] for request in requests],
+            add_generation_prompt=True,
+            padding=True,
+            return_tensors="pt",
         )
-        tokens = model.generate(**prompt, **request["params"])[0, prompt["input_ids"].shape[1] :]
-        return {"text": tokenizer.decode(tokens, skip_special_tokens=True), "tokens": len(tokens)}
+        limits = [request["params"]["max_new_tokens"] for request in requests]
+        rows = model.generate(**prompts, max_new_tokens=max(limits))
+        return _texts(model, tokenizer, rows[:, prompts["input_ids"].shape[1] :].tolist(), limits)
 
-    # Only the expected outputs come from here, so it needs no batches.
-    return lambda requests: list(map(output, requests))
+    return predict
+
+
+def _texts(model, tokenizer, rows, limits):
+    """Each row of tokens, up to its limit or its end token."""
+    end = model.generation_config.eos_token_id
+
+    def output(tokens):
+        count = tokens.index(end) + 1 if end in tokens else len(tokens)
+        return {"text": tokenizer.decode(tokens[:count], skip_special_tokens=True), "tokens": count}
+
+    return [output(row[:limit]) for row, limit in zip(rows, limits, strict=True)]
 
 
 def _embedder(source):

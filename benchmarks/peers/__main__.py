@@ -53,7 +53,7 @@ def main():
 def _parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     add = parser.add_argument
-    add("--engines", action="store_true", help="only the text workloads and their targets' peers")
+    add("--engines", action="store_true", help="only the text workloads and the peers to beat")
     add("--workload", nargs="+", choices=CONTESTS, help="default: all")
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument("--peer", nargs="+", choices=_PEERS, help="default: all")

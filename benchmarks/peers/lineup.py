@@ -1,4 +1,7 @@
-"""Who runs each workload, with which settings. They are the best found on two cores."""
+"""Who runs each workload, with which settings. They are the best found on two cores.
+
+Where the best depends on the CPU, a peer enters more than once, and its fastest entry counts.
+"""
 
 from dataclasses import dataclass, field
 
@@ -43,7 +46,7 @@ class Contest:
     contenders: list
     warm_up_clients: int
     extras: list = field(default_factory=list)
-    """Contenders that no target needs, which `--engines` leaves out."""
+    """Contenders that are unlikely to decide a target, which `--engines` leaves out."""
     note: str = ""
 
 
@@ -55,16 +58,28 @@ def _engine(server, precision, **settings):
     return Contender(server, precision, {"precision": precision, **settings})
 
 
+def _ctranslate2(precision, workers, rows):
+    """A generator whose workers share out `rows`, which is as many as there are clients."""
+    settings = {"precision": precision, "workers": workers, "batch": rows // workers}
+    return Contender("ctranslate2", f"{precision}, {workers} worker{'s' * (workers > 1)}", settings)
+
+
+def _llama_server(precision, flash_attention):
+    options = f"-np 16 -c 12288 --cache-ram 0 -fa {flash_attention}"
+    settings = {"precision": precision, "options": options}
+    return Contender("llama-server", f"{precision}, -fa {flash_attention}", settings)
+
+
 _CELERIAC = Contender("celeriac")
 _FLOAT32 = Contender("celeriac", "float32")
 _INT16 = Contender("celeriac", "int16", {"dtype": "int16"})
 _INT16_TWICE = Contender("celeriac", "int16, 2 replicas", {"dtype": "int16", "replicas": 2})
 _ON_DISK = Contender("celeriac", "--durability disk", {"durability": "disk"}, is_apart=True)
-_LLAMA_OPTIONS = "-np 16 -c 12288 -fa off --cache-ram 0"
 _ENCODER_ENGINES = [
     _engine("onnxruntime", "int8", workers=2),
     _engine("onnxruntime", "float32", workers=2),
     _engine("ctranslate2", "int8", workers=2),
+    _engine("ctranslate2", "float32", workers=2),
 ]
 _ENCODER_NOTE = (
     "ONNX Runtime and CTranslate2 run in process. No peer batches here, since padding mixed "
@@ -80,12 +95,14 @@ CONTESTS = {
             _INT16,
             _INT16_TWICE,
             _FLOAT32,
-            _engine("ctranslate2", "int8", batch=30),
-            _engine("ctranslate2", "float32", batch=30),
+            _ctranslate2("int8", workers=1, rows=30),
+            _ctranslate2("int8", workers=2, rows=30),
+            _ctranslate2("float32", workers=1, rows=30),
             _peer("mosec", batch=16, wait_ms=50),
         ],
         warm_up_clients=30,
         extras=[
+            _ctranslate2("float32", workers=2, rows=30),
             _peer("litserve", workers=1, batch=32, wait_ms=50),
             _peer("bentoml", workers=1, batch=32),
         ],
@@ -108,8 +125,8 @@ CONTESTS = {
         "bart-large-cnn, four beams, 250 to 450 tokens in",
         BART,
         [Crowd(8)],
-        [_INT16, _engine("ctranslate2", "int8", batch=8)],
-        warm_up_clients=4,
+        [_INT16, _ctranslate2("int8", workers=1, rows=8), _ctranslate2("int8", workers=2, rows=8)],
+        warm_up_clients=2,
         extras=[_peer("mosec", batch=4, wait_ms=50)],
         note="CTranslate2 runs in process.",
     ),
@@ -131,17 +148,18 @@ CONTESTS = {
         note=_ENCODER_NOTE,
     ),
     "chat": Contest(
-        "SmolLM2-135M-Instruct, greedy, about 80 tokens in, up to 32 to 96 out",
+        "SmolLM2-135M-Instruct, greedy, about 75 tokens in, 32 to 96 out",
         CHAT,
-        [Crowd(16, unit=TOKENS), Crowd(1, count=4, unit=TOKENS)],
+        [Crowd(16, count=32, unit=TOKENS), Crowd(1, count=4, unit=TOKENS)],
         [
             _INT16,
-            _engine("llama-server", "F16", options=_LLAMA_OPTIONS),
-            _engine("llama-server", "Q8_0", options=_LLAMA_OPTIONS),
+            _llama_server("F16", "on"),
+            _llama_server("Q8_0", "on"),
             _engine("openvino", "float32"),
             _engine("openvino", "default"),
         ],
-        warm_up_clients=16,
+        warm_up_clients=8,
+        extras=[_llama_server("F16", "off"), _llama_server("Q8_0", "off")],
         note="OpenVINO runs in process, on the F16 weights. No prompt is sent twice.",
     ),
     "iris": Contest(

@@ -67,10 +67,8 @@ def _start_peer(contender, workload, stack):
 
 def _start_engine(contender, workload, stack):
     folder = str(conversions.folder(contender.server, workload))
-    given = dict(contender.settings)
-    variables = given.pop("variables", {})
-    settings = engines.Settings(workload.name, free_port(), folder, **given)
-    process = _start_module(stack, engines, contender.server, settings, **variables)
+    settings = engines.Settings(workload.name, free_port(), folder, **contender.settings)
+    process = _start_module(stack, engines, contender.server, settings)
     engine = Engine(contender, workload, process, settings.port, dialects.ENGINE)
     _await(engine, lambda: servers.LOADED in process.log())
     return engine

@@ -1,4 +1,6 @@
 import json
+import os
+from pathlib import Path
 
 import ctranslate2
 import numpy as np
@@ -6,6 +8,13 @@ import numpy as np
 from benchmarks.peers.engines import heads, in_batches, serve, settings, tokenizer
 
 given, words = settings(), tokenizer()
+
+
+def prefer_avx512():
+    """CTranslate2 stops at AVX2 unless it is told, though AVX-512 is faster."""
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists() and "avx512bw" in cpuinfo.read_text():
+        os.environ.setdefault("CT2_FORCE_CPU_ISA", "AVX512")
 
 
 def load(model_class):
@@ -67,4 +76,5 @@ def beam_search(requests, config):
 
 
 if __name__ == "__main__":
+    prefer_avx512()
     serve(in_batches(generator() if given.runtime == "seq2seq" else encoder()))
