@@ -51,8 +51,8 @@ def _draw(panels, file, columns):
         top = len(panel[3]) - 0.5
         axes.set_ylim(top - bars[number // columns], top)
     caption = (
-        "Medians and ranges of alternated runs. A percentage is the share of outputs that equal "
-        f"stock float32's, where some differ.\n{panels[0][1]['machine']}"
+        "Medians and ranges of alternated runs. Where some outputs differ from those of "
+        f"stock float32, the share that is equal is shown.\n{panels[0][1]['machine']}"
     )
     figure.supxlabel(caption, fontsize=7, color="#555555")
     figure.savefig(file, dpi=140)
@@ -73,12 +73,12 @@ def _bars(axes, title, result, trial, labels):
         if label == ours and peer and math.isfinite(times := ratio(rates[ours], rates[peer])):
             notes.append(f"{times:.1f}\N{MULTIPLICATION SIGN} the best peer")
         if contender["equal"] < contender["answered"]:
-            notes.append(f"{100 * contender['equal'] // contender['answered']}%")
+            notes.append(f"{100 * contender['equal'] // contender['answered']}% equal")
         text = f"{middle:,.{digits(middle)}f}" + (f"  ({', '.join(notes)})" if notes else "")
         weight = "bold" if label == ours else "normal"
         axes.text(high + 0.015 * widest, row, text, va="center", fontsize=9, weight=weight)
     axes.set_yticks(range(len(labels)), labels, fontsize=9)
-    axes.set(xlim=(0, 2.3 * widest), xticks=[])
+    axes.set(xlim=(0, 2.6 * widest), xticks=[])
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.set_title(title, loc="left", fontsize=11, weight="bold", pad=17)
