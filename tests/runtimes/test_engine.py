@@ -270,6 +270,21 @@ def test_a_job_that_does_not_fit_alone_fails_alone(engine):
 
     assert [type(result) for result in results] == [Answer, Failure, Answer]
     assert isinstance(results[1].error, MemoryError)
+    assert {it.batch_size for it in run(engine, [(sentence(5), exactly(6))] * 3, 3)} == {3}
+
+
+def test_a_tokenizer_that_fails_on_one_job_fails_that_job_alone(engine, monkeypatch):
+    decode = engine._codec._tokenizer.decode
+    monkeypatch.setattr(
+        engine._codec._tokenizer,
+        "decode",
+        lambda ids, **it: decode(ids, **it) * (1 // len(ids[1:])),
+    )
+
+    bad, good = run(engine, [(sentence(3), exactly(1)), (sentence(3), exactly(2))])
+
+    assert isinstance(bad.error, ZeroDivisionError)
+    assert isinstance(good, Answer)
 
 
 def test_a_job_that_could_never_fit_in_the_cache_is_refused_at_once(engine):

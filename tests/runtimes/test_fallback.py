@@ -3,13 +3,19 @@
 import pytest
 import torch
 
+from celeriac.errors import InvalidInput
 from celeriac_workers.kernels import library
 from celeriac_workers.kernels.cpu import CpuBackend
 from celeriac_workers.runtimes.base import Engine, Predictor
 from celeriac_workers.runtimes.networks.stand_ins import KernelLinear
 from tests.runtimes.generation import Stock, assert_matches_stock, exactly, load, summary
 from tests.runtimes.text_fixtures import one_thread  # noqa: F401
-from tests.runtimes.tiny_checkpoints import DECODER_CONFIGS, save_generator, sentence
+from tests.runtimes.tiny_checkpoints import (
+    DECODER_CONFIGS,
+    SEQ2SEQ_CONFIGS,
+    save_generator,
+    sentence,
+)
 
 PROMPTS = [sentence(length, seed) for seed, length in enumerate((9, 2, 14, 9))]
 LONGROPE = {
@@ -19,6 +25,7 @@ LONGROPE = {
     "long_factor": [3.0] * 4,
     "original_max_position_embeddings": 64,
 }
+LLAMA_4 = {"no_rope_layers": [0, 0], "head_dim": 8, "num_key_value_heads": 2, "moe_layers": []}
 needs_kernels = pytest.mark.skipif(not library.available(), reason="needs the CPU kernels")
 
 
@@ -81,6 +88,34 @@ def test_mixed_lengths_share_a_call_under_a_checkpoints_repetition_penalty(tmp_p
     ]
 
 
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_a_recurrent_model_does_not_read_its_neighbours_padding(tmp_path, monkeypatch, penalty):
+    config = {"block_types": ["recurrent", "attention"], "lru_width": 32, "head_dim": 8}
+    monkeypatch.setitem(DECODER_CONFIGS, "recurrent_gemma", config)
+    folder = save_generator(tmp_path, "recurrent_gemma")
+    generator, params = load(folder), exactly(6, repetition_penalty=penalty, logprobs=True)
+    prompts = [sentence(length) for length in (50, 3, 25)]
+
+    together = generator.predict(prompts, params)
+
+    alone = [generator.predict([prompt], params)[0] for prompt in prompts]
+    for ours, theirs in zip(together, alone, strict=True):
+        values = [[each["logprob"] for each in it.output["logprobs"]] for it in (ours, theirs)]
+        assert ours.output["text"] == theirs.output["text"]
+        assert values[0] == pytest.approx(values[1], abs=1e-5)
+
+
+def test_a_translator_may_write_in_a_smaller_vocabulary_than_it_reads(tmp_path, monkeypatch):
+    apart = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 20}
+    monkeypatch.setitem(SEQ2SEQ_CONFIGS, "marian", SEQ2SEQ_CONFIGS["marian"] | apart)
+    folder = save_generator(tmp_path, "marian")
+    generator, expected = load(folder), Stock(folder).generate(PROMPTS[0], exactly(6))
+
+    assert predict(generator, PROMPTS[:1], exactly(6)) == [expected]
+    with pytest.raises(InvalidInput, match="token ids below 20"):
+        generator.predict(PROMPTS[:1], {"logit_bias": {"20": 1}})
+
+
 def test_a_job_can_turn_off_one_of_the_checkpoints_rarer_settings(tmp_path):
     folder = save_generator(tmp_path, "marian", encoder_repetition_penalty=9.0)
     generator, stock = load(folder), Stock(folder)
@@ -100,6 +135,8 @@ def test_a_job_can_turn_off_one_of_the_checkpoints_rarer_settings(tmp_path):
         ("phi3", {"rope_parameters": LONGROPE}, {}, "its rotary embedding changes"),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, {}, "conv"),
         ("llama", {}, {"guidance_scale": 1.5}, "its generation_config.json sets guidance_scale"),
+        ("llama", {"sliding_window": 30}, {}, "its sliding window"),
+        ("llama4_text", LLAMA_4, {}, "takes positions from transformers' own cache"),
         ("marian", None, {}, "it is not a plain T5, BART or Pegasus"),
     ],
 )

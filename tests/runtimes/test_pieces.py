@@ -13,6 +13,7 @@ from tests.runtimes.text_fixtures import one_thread, pretrained  # noqa: F401
 from tests.runtimes.tiny_checkpoints import VOCABULARY, save_generator, sentence
 
 WORDS = ["▁the", "▁cat", "▁sat", "▁on", "▁mat", "s", "▁", "."]
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 TEXT = "the cats sat 😀😀 on\nthe 東京 mat . I do n't , it ' s a ' . é\n\nUser: the end"
 
 
@@ -29,7 +30,7 @@ def llama_style(vocabulary):
 @pytest.fixture(scope="module", params=["llama", "byte-level", "cleaned up"])
 def tokenizer(request):
     if request.param == "llama":
-        return llama_style([*VOCABULARY[:4], *WORDS, *(f"<0x{it:02X}>" for it in range(256))])
+        return llama_style([*VOCABULARY[:4], *WORDS, *BYTES])
     if request.param == "byte-level":
         return AutoTokenizer.from_pretrained(pretrained("distilbert/distilgpt2"))
     folder = pretrained("google-t5/t5-small")
@@ -38,7 +39,7 @@ def tokenizer(request):
 
 def test_pieces_add_up_to_the_librarys_text_for_any_tokens_and_any_place_to_resume(tokenizer):
     detokenizer, natural = Detokenizer(tokenizer), tokenizer.encode(TEXT)
-    context = tokenizer.encode("the cat 東", add_special_tokens=False)
+    context = detokenizer.as_context(tokenizer.encode("the cat 東", add_special_tokens=False))
     for seed in range(150):
         chance = random.Random(seed)
         starts = [chance.randrange(len(natural)) for _ in range(8)]
@@ -57,6 +58,16 @@ def test_pieces_add_up_to_the_librarys_text_for_any_tokens_and_any_place_to_resu
             resumed.extend(tokens[:count])
             assert resumed.take() == "".join(pieces), seed
         assert before_stop(whole, stops).startswith("".join(pieces)), seed
+
+
+def test_an_answer_that_is_cut_in_mid_character_takes_in_nothing_of_its_prompt():
+    tokenizer = llama_style([*VOCABULARY[:4], *WORDS, *BYTES])
+    detokenizer = Detokenizer(tokenizer)
+    context = detokenizer.as_context(tokenizer.encode("the cat 😀😀\n"))
+
+    text = detokenizer.after(context, tokenizer.convert_tokens_to_ids(["<0xF0>", "<0x9F>"]))
+
+    assert text == 2 * "\N{REPLACEMENT CHARACTER}"
 
 
 def test_ordinary_text_is_not_held_back_and_no_character_is_split(tokenizer):

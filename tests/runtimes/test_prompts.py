@@ -19,6 +19,7 @@ TEMPLATE = (
     "{% if message.role not in ('user', 'assistant') %}"
     "{{ raise_exception('No such role') }}{% endif %}"
     "{{ 'w4 ' if message.role == 'user' else 'w5 ' }}{{ message.content + ' </s> ' }}"
+    "{{ message.get('arguments', {}) | dictsort | join }}"
     "{% endfor %}{% if add_generation_prompt %}w5{% endif %}"
 )
 
@@ -111,6 +112,7 @@ def test_a_conversation_is_never_cut_and_its_answer_gets_the_room_that_is_left(c
         (saying([{"type": "image_url", "image_url": {"url": "a.png"}}]), "content of messages[0]"),
         ({"messages": [{"role": "critic", "content": "w4"}]}, "refused the messages: No such role"),
         ({"messages": [{"role": "user", "content": None, "tool_calls": [{}]}]}, "refused"),
+        ({"messages": [{"role": "user", "content": "", "arguments": "{}"}]}, "refused"),
         (saying("w4", temperature=0), "unknown member beside \"messages\": 'temperature'"),
         (saying("w4 \ud800"), "lone surrogate"),
         (saying(sentence(POSITIONS - 4)), "takes up to 127 tokens"),

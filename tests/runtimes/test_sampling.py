@@ -21,6 +21,7 @@ SHAPES = [
     {"temperature": 2.0, "min_p": 0.2},
     {"temperature": 2.0, "top_p": 0.95, "typical_p": 0.6},
     {"top_k": 0, "epsilon_cutoff": 0.02, "eta_cutoff": 0.3},
+    {"eta_cutoff": 1.0, "min_p": 1.0},
 ]
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jinja2
-
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.text.reader import CHARACTERS_PER_TOKEN, Prompt, Reader
 
@@ -34,7 +32,8 @@ def read_conversation(input: dict[str, Any], tokenizer: Any, reader: Reader, lim
     messages = [_with_plain_content(message, index) for index, message in enumerate(messages)]
     try:
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
+    except Exception as error:
+        # A template is a program, and can fail in any way on messages that it didn't expect.
         raise InvalidInput(f"The model's chat template refused the messages: {error}") from None
     if len(text) > limit * CHARACTERS_PER_TOKEN:
         raise too_long

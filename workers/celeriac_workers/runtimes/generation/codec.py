@@ -118,7 +118,7 @@ class Codec:
         return prompt
 
     def _text_context(self, task: Task) -> list[int]:
-        return [] if self.has_encoder else task.context
+        return [] if self.has_encoder else self._detokenizer.as_context(task.context)
 
     def _logprobs(self, context: list[int], sequence: Generated) -> list[dict[str, Any]]:
         def entry(before: list[int], token: int, value: float) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Decodings:
         config = checkpoint.model.generation_config
         # A model that was trained with a new vocabulary may still name the old one's end token.
         ends = token_list(config.eos_token_id)
-        self.end_tokens = [token for token in ends if token < checkpoint.vocabulary_size]
+        self.end_tokens = [token for token in ends if token < checkpoint.output_vocabulary_size]
         self._defaults = effective_settings(config)
         positions = checkpoint.positions
         longest = self._longest_default = positions - 1 if positions else MAX_INPUT_TOKENS
@@ -78,7 +78,7 @@ class Decodings:
             # The prompt shares the context, whose size is all that `max_length` tends to state.
             self._defaults.pop("max_length", None)
             self._longest_default = (longest + 1) // 2
-        self._checks = param_checks(longest, checkpoint.vocabulary_size)
+        self._checks = param_checks(longest, checkpoint.output_vocabulary_size)
         self.own_extras = self._defaults.keys() - FIELDS - LENGTHS
         """The names of the checkpoint's rarer settings."""
 

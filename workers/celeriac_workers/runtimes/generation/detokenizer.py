@@ -14,11 +14,22 @@ class Detokenizer:
         self._tokenizer = tokenizer
         self.cleans_up = bool(tokenizer.clean_up_tokenization_spaces)
         as_bytes = tokenizer.convert_tokens_to_ids([f"<0x{byte:02X}>" for byte in range(256)])
-        self.open_tokens = {*as_bytes, *tokenizer.all_special_ids}
-        """A run of byte tokens is decoded as a whole, and special tokens don't end one."""
+        # A run of byte tokens is decoded as a whole, and special tokens don't end one.
+        self._open_tokens = {*as_bytes, *tokenizer.all_special_ids}
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = True) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens))
+
+    def as_context(self, prompt: list[int]) -> list[int]:
+        """Without the bytes at its end: one bad byte in the answer would garble their whole run."""
+        return prompt[: self.closed_length(prompt)] or prompt
+
+    def closed_length(self, tokens: list[int]) -> int:
+        """How many there are before any open tokens at the end."""
+        count = len(tokens)
+        while count and tokens[count - 1] in self._open_tokens:
+            count -= 1
+        return count
 
     def after(self, context: list[int], tokens: list[int], skip_special_tokens: bool = True) -> str:
         """The text that `tokens` add to that of `context`."""
@@ -44,10 +55,7 @@ class TextStream:
     def extend(self, tokens: list[int]) -> None:
         self.token_count += len(tokens)
         self._open += tokens
-        closed = len(self._open)
-        while closed and self._open[closed - 1] in self._detokenizer.open_tokens:
-            closed -= 1
-        if not closed:
+        if not (closed := self._detokenizer.closed_length(self._open)):
             return
         self._window, self._open = self._window + self._open[:closed], self._open[closed:]
         text = self._window_text = self._decode(self._window)

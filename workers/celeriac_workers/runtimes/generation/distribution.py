@@ -30,7 +30,9 @@ class Shape(NamedTuple):
 
     @classmethod
     def of(cls, decoding: Decoding) -> "Shape":
-        rare = tuple((name, decoding.extras[name]) for name in WARPERS if name in decoding.extras)
+        given = [(name, decoding.extras[name]) for name in WARPERS if name in decoding.extras]
+        # transformers ignores the others outside this range.
+        rare = tuple((name, it) for name, it in given if 0 < it < 1 or (name, it) == ("min_p", 1))
         return cls(decoding.temperature, decoding.top_k, decoding.top_p, rare)
 
     def candidates(self, scores: Tensor, fewest: int = 1) -> tuple[Tensor, Tensor]:

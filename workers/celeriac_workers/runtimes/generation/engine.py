@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from celeriac.errors import InvalidInput
 from celeriac_workers.kernels.interface import indexes
 from celeriac_workers.runtimes.base import Engine, Failure, Piece, Request, Result, is_out_of_memory
 from celeriac_workers.runtimes.generation.cache import Cache
@@ -56,7 +55,7 @@ class GenerationEngine(Engine):
                 job = Job(request, self._codec, self._network.device)
                 if job.most_slots > self._largest_job:
                     raise too_large()
-            except InvalidInput as error:
+            except Exception as error:
                 refused.append(Failure(request.id, error))
             else:
                 self._jobs[job.id] = job
@@ -83,7 +82,7 @@ class GenerationEngine(Engine):
             if job.search.result:
                 self._scheduler.remove(job)
         ended = [job for job in self._jobs.values() if job.search.result]
-        return [self._jobs.pop(job.id).finish() for job in ended]
+        return [self._finish(job) for job in ended]
 
     def pieces(self) -> list[Piece]:
         return [piece for job in self._advanced if (piece := job.piece())]
@@ -91,6 +90,20 @@ class GenerationEngine(Engine):
     def drop(self, job_id: str) -> None:
         if (job := self._jobs.pop(job_id, None)) and not job.search.result:
             self._scheduler.remove(job)
+
+    def _finish(self, job: Job) -> Result:
+        del self._jobs[job.id]
+        try:
+            return job.finish()
+        except Exception as error:
+            # A tokenizer that fails on one job's tokens has done the others no harm.
+            self._advanced = [other for other in self._advanced if other is not job]
+            return Failure(job.id, error)
+
+    def _clock(self, plan: Plan) -> float:
+        if plan.prompt_tokens and self._network.device.type == "cuda":
+            torch.cuda.synchronize()  # Or it would time only the launches.
+        return time.perf_counter()
 
     def _run(self, plan: Plan) -> Choices:
         if not plan.chunks:
@@ -100,12 +113,12 @@ class GenerationEngine(Engine):
             slots = np.concatenate([job.slots[: len(job.encoder_input)] for job in plan.encoding])
             inputs = [job.encoder_input for job in plan.encoding]
             network.encode(inputs, indexes(slots, network.device), layers)
-        encoded = time.perf_counter()
+        encoded = self._clock(plan)
 
         step = step_of(plan.chunks, network.device)
         logits = self._forward(step, layers)
         prompt_share = 1 - sum(chunk.outputs > 0 for chunk in plan.chunks) / len(step.tokens)
-        self.prompt_s = encoded - started + prompt_share * (time.perf_counter() - encoded)
+        self.prompt_s = encoded - started + prompt_share * (self._clock(plan) - encoded)
         return choose(plan.choosing, logits) if plan.choosing else {}
 
     def _recover(self) -> list[Result]:
@@ -122,4 +135,5 @@ class GenerationEngine(Engine):
             self._failed_alone = job
             return []
         self.drop(job.id)
+        self._scheduler.blame(job)
         return [Failure(job.id, MemoryError(str(too_large())))]

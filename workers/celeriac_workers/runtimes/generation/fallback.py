@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import Annotated, Params, Predictor
@@ -91,11 +92,7 @@ class StockGenerator(Predictor):
             self._codec.has_encoder,
         )
         inputs = pad([it.prompt.tokens for it in tasks], self._filler, device, not has_encoder)
-        if not has_encoder:
-            # Padding that repeats the prompt's last token adds nothing to a repetition penalty.
-            ids = inputs["input_ids"]
-            inputs["input_ids"] = ids.where(inputs["attention_mask"] == 1, ids[:, -1:])
-        hooks = _Hooks(self._codec, tasks, 1 if has_encoder else inputs["input_ids"].shape[1])
+        hooks = _Hooks(self._codec, tasks)
         try:
             with _seeded(decoding.seed, device):
                 generated = self._model.generate(
@@ -128,17 +125,24 @@ class StockGenerator(Predictor):
 
 
 class _Hooks:
-    """Applies, within one call, the params that transformers doesn't have."""
+    """Applies, within one call, the params that transformers lacks or would apply to padding."""
 
-    def __init__(self, codec: Codec, tasks: Sequence[Task], first_new: int) -> None:
+    def __init__(self, codec: Codec, tasks: Sequence[Task]) -> None:
         self._decoding = tasks[0].decoding
         self._end_tokens = codec.decodings.end_tokens
-        self._first_new = first_new
+        self._first_new = max(len(task.context) for task in tasks)
+        self._starts = [self._first_new - len(task.context) for task in tasks]
         watched = tasks if self._decoding.stop else []
         self._streams = [codec.stream(task) for task in watched for _ in range(task.decoding.rows)]
         self._stopped_after: dict[int, int] = {}
 
-    def adjust_scores(self, tokens: Tensor, scores: Tensor) -> Tensor:
+    def adjust_scores(self, tokens: Tensor, scores: Any) -> Any:
+        if (penalty := self._decoding.repetition_penalty) != 1:
+            # Padding that repeats the row's last token adds nothing to the penalty.
+            starts = tokens.new_tensor(self._starts).repeat_interleave(self._decoding.rows)
+            is_real = torch.arange(tokens.shape[1], device=tokens.device) >= starts[:, None]
+            seen: Any = tokens.where(is_real, tokens[:, -1:])
+            scores = RepetitionPenaltyLogitsProcessor(penalty)(seen, scores)
         if has_biases(self._decoding):
             for row, new in zip(scores, tokens[:, self._first_new :].tolist(), strict=True):
                 added = biases(self._decoding, new)
@@ -174,6 +178,7 @@ def _arguments(decoding: Decoding) -> dict[str, Any]:
     if decoding.num_beams == 1:
         unused |= BEAM_SETTINGS
     settings = {name: getattr(decoding, name) for name in STOCK_FIELDS} | dict(decoding.extras)
+    settings["repetition_penalty"] = 1.0  # The hooks apply it.
     return {name: value for name, value in settings.items() if name not in unused}
 
 

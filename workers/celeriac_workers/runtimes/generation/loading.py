@@ -25,7 +25,7 @@ from celeriac_workers.runtimes.networks.gpt2 import Gpt2
 from celeriac_workers.runtimes.networks.llama import Llama
 from celeriac_workers.runtimes.networks.stand_ins import replace_linears
 from celeriac_workers.runtimes.networks.t5 import T5
-from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
+from celeriac_workers.runtimes.text.checkpoint import Checkpoint, load_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def load_generator(setup: Setup, model_class: Any) -> Engine | Predictor:
     checkpoint = load_checkpoint(setup, model_class)
     model, codec = checkpoint.model, Codec(checkpoint, setup.options)
     with torch.inference_mode():
-        paths = _Paths(model, checkpoint.vocabulary_size, setup)
+        paths = _Paths(checkpoint, setup)
         try:
             network = paths.fastest_network(codec)
         except Unsupported as reason:
@@ -62,16 +62,22 @@ def load_generator(setup: Setup, model_class: Any) -> Engine | Predictor:
 
 
 class _Paths:
-    def __init__(self, model: Any, vocabulary_size: int, setup: Setup) -> None:
-        self._model = model
-        self._backends = Backends(model, setup)
-        self._rehearsal = Rehearsal(model, vocabulary_size)
-        self._expected = self._rehearsal.on_model()
+    def __init__(self, checkpoint: Checkpoint, setup: Setup) -> None:
+        self._model = checkpoint.model
+        self._backends = Backends(self._model, setup)
+        in_both = min(checkpoint.vocabulary_size, checkpoint.output_vocabulary_size)
+        self._rehearsal = Rehearsal(self._model, in_both)
 
     def fastest_network(self, codec: Codec) -> Network:
         """If it raises `Unsupported`, it leaves the model ready for `generate`."""
         model = self._model
-        obstacle = _obstacle(model.config, codec)
+        try:
+            self._expected = self._rehearsal.on_model()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise Unsupported(f"there is no output to check against: {error!r}") from error
+        obstacle = _obstacle(model.config.get_text_config(), codec)
         family = (ENCODER_DECODERS if codec.has_encoder else DECODERS).get(model.config.model_type)
         if family and not obstacle:
             try:
@@ -128,6 +134,8 @@ def _obstacle(config: Any, codec: Codec) -> str | None:
     """What keeps a model out of the engine, and would not show in a check on a few tokens."""
     if unknown := codec.decodings.own_extras - sampler.SETTINGS:
         return f"its generation_config.json sets {', '.join(sorted(unknown))}"
-    if "longrope" in str(getattr(config.get_text_config(), "rope_parameters", None)):
+    if "longrope" in str(getattr(config, "rope_parameters", None)):
         return "its rotary embedding changes with a sequence's length"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "its attention takes positions from transformers' own cache"
     return None

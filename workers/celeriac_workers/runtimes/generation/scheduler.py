@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -44,6 +45,7 @@ class Scheduler:
         self._prefixes = Prefixes()
         self._prompt_tokens_per_step = prompt_tokens_per_step
         self._max_rows = math.inf
+        self._limits_before: WeakKeyDictionary[Job, tuple[int, float]] = WeakKeyDictionary()
         self._pool_size = max(1, int(FIRST_SHARE * capacity))
 
     def plan(self) -> Plan:
@@ -73,6 +75,8 @@ class Scheduler:
 
     def back_off(self) -> None:
         """After memory ran out in mid-step: drop the whole cache, and go on with less at once."""
+        for job in self.running:
+            self._limits_before.setdefault(job, (self.capacity, self._max_rows))
         if len(self.running) > 1:
             self.capacity = int(BACK_OFF * min(self.capacity, self._pool_size))
             self._max_rows = BACK_OFF * sum(job.task.decoding.rows for job in self.running)
@@ -80,6 +84,10 @@ class Scheduler:
             self._preempt_youngest()
         self._cache.clear()
         self._prefixes, self._pool_size = Prefixes(), 1
+
+    def blame(self, job: Job) -> None:
+        """It was this job that took too much memory, and not the size of its batches."""
+        self.capacity, self._max_rows = self._limits_before[job]
 
     def _available(self) -> int:
         return self.capacity - self._cache.taken + self._prefixes.unused_slots

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from celeriac_workers.kernels.interface import Backend, Heads
-from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of
+from celeriac_workers.runtimes.networks.blocks import Builder, Layer, Unsupported, norm_of
 from celeriac_workers.runtimes.networks.decoder import Decoder
 
 
@@ -36,7 +36,8 @@ def _layer(build: Builder, layer: Any, config: Any) -> Layer:
     own, mlp = layer.self_attn, layer.mlp
     # Qwen and SmolLM3 set the window by layer, and Mistral for the whole model.
     window = getattr(own, "sliding_window", getattr(config, "sliding_window", None))
-    window = None if config.model_type == "llama" else window
+    if config.model_type == "llama" and window and window < config.max_position_embeddings:
+        raise Unsupported("transformers applies its sliding window to new tokens only")
     attention = build.attention(
         layer.input_layernorm,
         [own.q_proj, own.k_proj, own.v_proj],

@@ -27,6 +27,12 @@ class Checkpoint:
         return int(self.model.get_input_embeddings().num_embeddings)
 
     @property
+    def output_vocabulary_size(self) -> int:
+        """A translator's may differ from that of its input."""
+        head = self.model.get_output_embeddings()
+        return self.vocabulary_size if head is None else int(head.weight.shape[0])
+
+    @property
     def positions(self) -> int | None:
         """The longest sequence that the model can take, or None if its positions are relative."""
         count = getattr(self.model.config, "max_position_embeddings", None)
