@@ -7,6 +7,7 @@ import sys
 
 from benchmarks.peers import environments, llama_cpp
 from benchmarks.workloads import OUTPUT
+from celeriac_workers.sources import fetch
 from tests.harness import QUIET, ROOT
 
 FORMATS = {
@@ -37,9 +38,7 @@ def folder(peer, workload):
 
 
 def _to_gguf(source, destination):
-    from huggingface_hub import snapshot_download
-
-    checkpoint = snapshot_download(source, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    checkpoint = fetch(source, OUTPUT, "text-generation").path
     script = llama_cpp.sources() / "convert_hf_to_gguf.py"
     for precision in _GGUF_PRECISIONS:
         file = destination / f"{precision}.gguf"

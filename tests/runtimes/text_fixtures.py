@@ -1,18 +1,19 @@
 """Real checkpoints for the text runtimes' tests, and a fixture that each of their files imports."""
 
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+from celeriac_workers.sources import fetch
 
 
+@cache
 def pretrained(name: str) -> Path:
-    if isinstance(weights := try_to_load_from_cache(name, "model.safetensors"), str):
-        return Path(weights).parent
-    files = ["*.json", "*.txt", "*.jinja", "*.model", "model.safetensors"]
-    return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["onnx/*"]))
+    # Embedders need the most files, and other models lack the extra ones.
+    return fetch(name, Path(__file__).parent, "embedding").path
 
 
 @pytest.fixture(scope="module", autouse=True)
