@@ -41,7 +41,7 @@ def backend(request):
 @on_x86
 def test_every_instruction_set_that_this_cpu_has_is_built_and_no_other_is_offered():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512_vnni": "avx512_vnni", "avx512": "avx512bw", "avx2": "avx2"}
+    needs = {"amx": "amx_int8", "avx512_vnni": "avx512_vnni", "avx512": "avx512bw", "avx2": "avx2"}
 
     assert library.available() == [name for name, flag in needs.items() if flag in flags]
 
@@ -54,6 +54,17 @@ def test_linear_layers_in_float32(backend):
 def test_linear_layers_in_int16(name):
     for seed in SEEDS:
         check_linear(cpu_backend(name, int16=True), seed, tolerance=1e-3)
+
+
+def test_int16_sums_are_the_same_on_every_instruction_set(name):
+    seeded(0)
+    # With so few values that aren't zero, no order of adding can change a row's norm.
+    hidden = torch.zeros(37, 333).scatter_(1, torch.randint(333, (37, 2)), torch.randn(37, 2))
+    dense = Dense(torch.randn(70, 333))
+
+    own, plainest = (cpu_backend(it, int16=True).linear(dense)(hidden) for it in (name, "avx2"))
+
+    torch.testing.assert_close(own, plainest, atol=2e-6, rtol=0)
 
 
 def test_attention(backend):
@@ -165,6 +176,7 @@ from tests.kernels import cases
 cpu_linear.Arena.copy_of = lambda _, it: it.clone(memory_format=torch.contiguous_format)
 folder, name = pathlib.Path(sys.argv[1]), sys.argv[2]
 kernels = library.load(name, folder)
+assert kernels.is_supported()
 for seed in range(30):
     cases.check_linear(CpuBackend(kernels, name, False), seed, 1e-5)
     cases.check_linear(CpuBackend(kernels, name, True), seed, 1e-3)
@@ -178,9 +190,9 @@ kernels.linear(layer._layer, one_row.data_ptr(), 2, False, outputs.data_ptr())
 """
 
 
-@on_x86
-def test_the_kernels_are_clean_under_address_sanitizer_which_does_catch_an_overrun(tmp_path):
-    name = library.available()[0]
+# It can't see what AMX's instructions read, so the next set, which shares the rest, runs too.
+@pytest.mark.parametrize("name", library.available()[: 1 + ("amx" in library.available())])
+def test_the_kernels_are_clean_under_address_sanitizer_which_does_catch_an_overrun(tmp_path, name):
     build.compile_for(name, tmp_path, ["-fsanitize=address", "-O1"])
     runtimes = [
         subprocess.check_output(["c++", f"-print-file-name={it}"], text=True).strip()

@@ -19,7 +19,12 @@ _SOURCES = HERE / "csrc"
 
 _AVX2 = ["-mavx2", "-mfma"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq"]
-INSTRUCTION_SETS = {"avx512_vnni": [*_AVX512, "-mavx512vnni"], "avx512": _AVX512, "avx2": _AVX2}
+INSTRUCTION_SETS = {
+    "amx": [*_AVX512, "-mamx-tile", "-mamx-int8"],
+    "avx512_vnni": [*_AVX512, "-mavx512vnni"],
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+}
 """Each one's compiler flags, fastest first."""
 
 _FLAGS = ["-std=c++17", "-O3", "-fopenmp", "-shared", "-fPIC", "-fvisibility=hidden"]
@@ -35,7 +40,11 @@ def build(folder: Path, extra_flags: Sequence[str] = ()) -> list[Path]:
         raise BuildError(f"they are for x86-64 Linux, not {platform.machine()} {sys.platform}")
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda name: compile_for(name, folder, extra_flags), INSTRUCTION_SETS))
+        builds = {it: pool.submit(compile_for, it, folder, extra_flags) for it in INSTRUCTION_SETS}
+    # GCC knows AMX from version 11 on. An older one still builds the others.
+    if "-mamx" in str(builds["amx"].exception()):
+        del builds["amx"]
+    return [it.result() for it in builds.values()]
 
 
 def compile_for(name: str, folder: Path, extra_flags: Sequence[str] = ()) -> Path:

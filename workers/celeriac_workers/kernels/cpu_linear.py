@@ -67,6 +67,7 @@ class PackedLinear(Linear):
     def __init__(self, dense: Dense, kernels: CDLL, arena: Arena, int16: bool) -> None:
         self._run = kernels.linear
         self._lanes: int = kernels.lanes()
+        self._splits_bytes = int16 and kernels.splits_bytes()
         self._is_gated = dense.is_gated
         self._addressed: list[Tensor] = []
         rows, self._inputs = dense.weight.shape
@@ -107,6 +108,9 @@ class PackedLinear(Linear):
     def weight_rows(self, indexes: Tensor) -> Tensor:
         columns = PANEL_VECTORS * self._lanes
         words = self._panels[indexes // columns, :, indexes % columns].contiguous()
+        if self._splits_bytes:
+            words = words.view(torch.uint8).view(len(words), -1, 2, self._lanes * WORD_BYTES)
+            words = words.flip(2).transpose(2, 3).flatten(1)
         rows = words.view(self._dtype)[:, : self._inputs]
         return rows.contiguous() if self._steps is None else rows * self._steps[indexes, None]
 
@@ -121,8 +125,12 @@ class PackedLinear(Linear):
 
     def _as_panels(self, weight: Tensor) -> Tensor:
         """By panel, word and column."""
-        per_vector = self._lanes * WORD_BYTES // weight.itemsize
-        padded = pad(self._by_column(weight), (0, -self._inputs % per_vector)).contiguous()
+        # A vector of floats, or a pair of vectors of int16.
+        unit = self._lanes * (1 if self._steps is None else WORD_BYTES)
+        padded = pad(self._by_column(weight), (0, -self._inputs % unit)).contiguous()
+        if self._splits_bytes:
+            pairs = padded.unflatten(1, (-1, unit))
+            padded = torch.stack([(pairs >> 8).byte(), pairs.byte()], 2).flatten(1)
         words = padded.view(torch.int32)
         return words.view(-1, PANEL_VECTORS * self._lanes, words.shape[1]).transpose(1, 2)
 

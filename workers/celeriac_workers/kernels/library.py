@@ -72,6 +72,7 @@ _CACHE = POINTER(KeysAndValues)
 _SIGNATURES = {
     "is_supported": (c_bool, ()),
     "lanes": (c_int64, ()),
+    "splits_bytes": (c_bool, ()),
     "linear": (None, (POINTER(Linear), c_void_p, c_int64, c_bool, c_void_p)),
     "store_in_cache": (c_bool, (c_void_p, c_int64, c_int64, c_void_p, _CACHE, c_void_p)),
     "attend": (

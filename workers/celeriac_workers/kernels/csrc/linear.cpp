@@ -3,6 +3,8 @@
 //   out = norm_after(residual + activation(norm_before(in) · weight + bias))
 //
 // A row's result doesn't depend on the other rows, or on the number of threads.
+#include <unistd.h>
+
 #include "activations.h"
 #include "norm.h"
 #include "quantize.h"
@@ -24,7 +26,11 @@ struct Linear {
 namespace {
 
 // Inputs go in blocks that stay in a core's second-level cache while every panel passes by.
-constexpr Size BLOCK_BYTES = 256 * 1024;
+constexpr Size LEAST_BLOCK_BYTES = 128 * 1024;
+const Size BLOCK_BYTES = std::max<Size>(LEAST_BLOCK_BYTES, sysconf(_SC_LEVEL2_CACHE_SIZE) / 2);
+
+Size tile_rows(const Linear& layer) { return layer.steps ? INT16_TILE_ROWS : TILE_ROWS; }
+Size tile_vectors(const Linear& layer) { return tile_rows(layer) * layer.depth; }
 
 // Some rows of a call, in tiles of nearly equal size: a tile of few rows wastes its loads.
 struct Block {
@@ -35,9 +41,9 @@ struct Block {
 
 Block pack_block(const Linear& layer, const float* in, Size rows) {
   static thread_local Scratch packed, steps;
-  const Size tiles = divide_up(rows, TILE_ROWS);
+  const Size tiles = divide_up(rows, tile_rows(layer));
   const Block block = {rows, tiles, divide_up(rows, tiles),
-                       packed.vectors(tiles * TILE_ROWS * layer.depth), steps.floats(rows)};
+                       packed.vectors(tiles * tile_vectors(layer)), steps.floats(rows)};
 
 #pragma omp parallel for if (rows >= PARALLEL_ROWS)
   for (Size row = 0; row < rows; row++) {
@@ -49,7 +55,7 @@ Block pack_block(const Linear& layer, const float* in, Size rows) {
       from = normalized;
     }
     const Size tile = row / block.rows_per_tile;
-    Vec* to = block.packed + tile * TILE_ROWS * layer.depth + row % block.rows_per_tile;
+    Vec* to = block.packed + tile * tile_vectors(layer) + row % block.rows_per_tile;
     if (layer.steps) {
       block.steps[row] = pack_row_as_int16(from, layer.inputs, layer.depth, layer.max_norm, to);
     } else {
@@ -87,27 +93,39 @@ inline void finish_row(const Linear& layer, Size panel, const Vec* sums, float r
 }
 
 template <Format FORMAT>
-void multiply_block(const Linear& layer, const Block& block, bool adds, float* out) {
-  const Size panels = divide_up(layer.outputs, outputs_per_panel(layer));
+void multiply_panel(const Linear& layer, const Block& block, Size panel, bool adds, float* out) {
   const Size words = layer.depth * LANES;
+  const Vec* weights = layer.panels + panel * words * PANEL_VECTORS;
   // With few rows the time goes in reading weights, so a panel's tiles fetch the next between them.
+  const char* next = reinterpret_cast<const char*>(weights + words * PANEL_VECTORS);
   const Size stride = divide_up(PANEL_VECTORS * sizeof(Vec), block.tiles);
 
-#pragma omp parallel for schedule(guided)
-  for (Size panel = 0; panel < panels; panel++) {
-    const Vec* weights = layer.panels + panel * words * PANEL_VECTORS;
-    const char* next = reinterpret_cast<const char*>(weights + words * PANEL_VECTORS);
-    for (Size tile = 0; tile < block.tiles; tile++) {
-      const Size first = tile * block.rows_per_tile;
-      const Size count = std::min(block.rows_per_tile, block.rows - first);
-      TileSums sums;
-      multiply<FORMAT>(count, block.packed + tile * TILE_ROWS * layer.depth, weights, layer.depth,
-                       {next + tile * stride * words, stride}, sums);
-      for (Size row = first; row < first + count; row++) {
-        finish_row<FORMAT>(layer, panel, sums[row - first], block.steps[row], adds,
-                           out + row * layer.outputs);
-      }
+  for (Size tile = 0; tile < block.tiles; tile++) {
+    const Size first = tile * block.rows_per_tile;
+    const Size count = std::min(block.rows_per_tile, block.rows - first);
+    const Vec* rows = block.packed + tile * tile_vectors(layer);
+    const Prefetch ahead = {next + tile * stride * words, stride};
+    Vec sums[std::max(TILE_ROWS, INT16_TILE_ROWS)][PANEL_VECTORS];
+    if constexpr (FORMAT == Format::INT16) {
+      multiply_int16(count, rows, weights, layer.depth, ahead, sums);
+    } else {
+      multiply<FORMAT>(count, rows, weights, layer.depth, ahead, sums);
     }
+    for (Size row = first; row < first + count; row++) {
+      finish_row<FORMAT>(layer, panel, sums[row - first], block.steps[row], adds,
+                         out + row * layer.outputs);
+    }
+  }
+}
+
+void multiply_block(const Linear& layer, const Block& block, bool adds, float* out) {
+  const auto multiply = layer.steps ? multiply_panel<Format::INT16> : multiply_panel<Format::FLOAT32>;
+  const Size panels = divide_up(layer.outputs, outputs_per_panel(layer));
+#pragma omp parallel
+  {
+    [[maybe_unused]] const Int16Unit unit{};
+#pragma omp for schedule(guided) nowait
+    for (Size panel = 0; panel < panels; panel++) multiply(layer, block, panel, adds, out);
   }
 }
 
@@ -122,16 +140,11 @@ void normalize_rows(const Norm& norm, float* matrix, Size rows, Size width) {
 
 // Both matrices are contiguous. With `adds`, `out` holds the residual.
 EXPORT void linear(const Linear& layer, const float* in, Size rows, bool adds, float* out) {
-  const Size tile_bytes = TILE_ROWS * layer.depth * sizeof(Vec);
-  Size blocks_left = divide_up(divide_up(rows, TILE_ROWS), divide_up(BLOCK_BYTES, tile_bytes));
-  for (; rows > 0; blocks_left--) {
-    const Size tiles = divide_up(divide_up(rows, TILE_ROWS), blocks_left);
-    const Block block = pack_block(layer, in, std::min(rows, tiles * TILE_ROWS));
-    if (layer.steps) {
-      multiply_block<Format::INT16>(layer, block, adds, out);
-    } else {
-      multiply_block<Format::FLOAT32>(layer, block, adds, out);
-    }
+  const Size most_tiles = divide_up(BLOCK_BYTES, tile_vectors(layer) * sizeof(Vec));
+  for (Size blocks_left = divide_up(rows, most_tiles * tile_rows(layer)); rows > 0; blocks_left--) {
+    const Size tiles = divide_up(rows, blocks_left * tile_rows(layer));
+    const Block block = pack_block(layer, in, std::min(rows, tiles * tile_rows(layer)));
+    multiply_block(layer, block, adds, out);
     if (layer.norm_after.weight) normalize_rows(layer.norm_after, out, block.rows, layer.outputs);
     in += block.rows * layer.inputs;
     out += block.rows * layer.outputs;

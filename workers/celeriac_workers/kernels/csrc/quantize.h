@@ -3,7 +3,11 @@
 
 #include <cmath>
 
-#include "tile.h"
+#ifdef __AMX_INT8__
+#include "int16_amx.h"
+#else
+#include "int16_vectors.h"
+#endif
 
 // Like `pack_row`. Returns the value of one integer step.
 //
@@ -23,10 +27,13 @@ inline float pack_row_as_int16(const float* from, Size width, Size depth, float 
                                max_of_lanes(largest) / INT16_MAX, SMALLEST_STEP});
 
   const float inverse = 1 / step;
-  for (Size i = 0; i < depth; i++) {
-    const Size first = 2 * i * LANES, second = first + LANES;
-    row[i * TILE_ROWS] = to_int16(load(from + first, width - first) * inverse,
-                                  load(from + second, width - second) * inverse);
+  const auto rounded = [&](Size vector) {
+    const Size first = 2 * vector * LANES, second = first + LANES;
+    return to_int16(load(from + first, width - first) * inverse,
+                    load(from + second, width - second) * inverse);
+  };
+  for (Size i = 0; i < depth; i += 2) {
+    store_pair(rounded(i), rounded(i + 1), row + i * INT16_TILE_ROWS);
   }
   return step;
 }

@@ -23,7 +23,8 @@ struct Prefetch {
 };
 
 template <Format FORMAT, Size ROWS>
-void multiply_rows(const Vec* rows, const Vec* panel, Size depth, Prefetch ahead, TileSums& out) {
+void multiply_rows(const Vec* rows, const Vec* panel, Size depth, Prefetch ahead,
+                   Vec (*out)[PANEL_VECTORS]) {
   Vec sums[ROWS][PANEL_VECTORS] = {};
   const char* fetched = static_cast<const char*>(ahead.from);
   for (Size block = 0; block < depth; block++) {
@@ -58,7 +59,7 @@ void multiply_rows(const Vec* rows, const Vec* panel, Size depth, Prefetch ahead
 // The sums stay in registers only if the compiler knows their number, so each count has its code.
 template <Format FORMAT, Size MOST = TILE_ROWS>
 void multiply(Size count, const Vec* rows, const Vec* panel, Size depth, Prefetch ahead,
-              TileSums& out) {
+              Vec (*out)[PANEL_VECTORS]) {
   if constexpr (MOST > 1) {
     if (count < MOST) return multiply<FORMAT, MOST - 1>(count, rows, panel, depth, ahead, out);
   }
