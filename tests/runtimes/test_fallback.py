@@ -99,10 +99,7 @@ def test_a_recurrent_model_does_not_read_its_neighbours_padding(tmp_path, monkey
     together = generator.predict(prompts, params)
 
     alone = [generator.predict([prompt], params)[0] for prompt in prompts]
-    for ours, theirs in zip(together, alone, strict=True):
-        values = [[each["logprob"] for each in it.output["logprobs"]] for it in (ours, theirs)]
-        assert ours.output["text"] == theirs.output["text"]
-        assert values[0] == pytest.approx(values[1], abs=1e-5)
+    assert together == alone
 
 
 def test_a_translator_may_write_in_a_smaller_vocabulary_than_it_reads(tmp_path, monkeypatch):

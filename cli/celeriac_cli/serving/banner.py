@@ -8,13 +8,13 @@ from contextlib import closing, suppress
 
 from celeriac.errors import StoreUnavailable
 from celeriac.fleet import Fleet
+from celeriac.manifest import TEXT_RUNTIMES
 from celeriac.repository import ModelEntry, Repository
 from celeriac.settings import Settings
 from celeriac.store import registry
 from celeriac.store.connection import Store
 
 _LOOK_EVERY_S = 0.25
-_TEXT_RUNTIMES = ("seq2seq", "text-generation", "text-classification", "embedding")
 _SAMPLE_TEXT = (
     "The town library will close for three months from March while its roof is repaired. "
     "Books can be borrowed from a van in the market square on Tuesdays and Fridays."
@@ -92,4 +92,4 @@ def _state(fleet: Fleet, entry: ModelEntry) -> str:
 def _sample(entry: ModelEntry) -> object:
     if entry.manifest.examples:
         return entry.manifest.examples[0]
-    return _SAMPLE_TEXT if entry.manifest.runtime in _TEXT_RUNTIMES else None
+    return _SAMPLE_TEXT if entry.manifest.runtime in TEXT_RUNTIMES else None

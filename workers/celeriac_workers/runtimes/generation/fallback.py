@@ -17,6 +17,7 @@ from celeriac_workers.runtimes.generation.decoding import Decoding
 from celeriac_workers.runtimes.generation.memory import cache_capacity
 from celeriac_workers.runtimes.generation.rules import biases, has_biases
 from celeriac_workers.runtimes.generation.sampler import logprobs_of
+from celeriac_workers.runtimes.networks.choice import sample_tokens
 from celeriac_workers.runtimes.text.padding import ALONE, BatchLimits, batches_by_length, pad
 
 # A further call repeats every decode step, so it is worth much padding to avoid.
@@ -44,6 +45,7 @@ class StockGenerator(Predictor):
         # Every call states these too, so that a job can turn one off by leaving it out.
         for name in codec.decodings.own_extras:
             setattr(settings, name, None)
+        self._reads_padding = not codec.has_encoder and self._does_padding_change_logits()
 
     @torch.inference_mode()
     def predict(self, inputs: list[Any], params: Params) -> list[Any]:
@@ -77,12 +79,34 @@ class StockGenerator(Predictor):
         sees_padding = bool(READ_THE_INPUT & decoding.extras.keys()) or (
             not self._codec.has_encoder
             and (
-                decoding.no_repeat_ngram_size > 0
+                self._reads_padding
+                or decoding.no_repeat_ngram_size > 0
                 or decoding.forced_bos_token_id is not None
                 or bool(READ_THE_CONTEXT & decoding.extras.keys())
             )
         )
         return BatchLimits(self._max_tokens // decoding.rows, 0 if sees_padding else MAX_PADDING)
+
+    @torch.inference_mode()
+    def _does_padding_change_logits(self) -> bool:
+        """Some recurrent layers ignore the attention mask."""
+        tokens = sample_tokens(8, self._model.get_input_embeddings().num_embeddings)
+        try:
+            alone, padded = [
+                self._model.generate(
+                    **pad(prompts, self._filler, self._model.device, True),
+                    max_new_tokens=1,
+                    pad_token_id=self._filler,
+                    output_logits=True,
+                    return_dict_in_generate=True,
+                    tokenizer=self._tokenizer,
+                ).logits[0][0]
+                for prompts in ([tokens[:2]], [tokens[:2], tokens])
+            ]
+        except Exception:
+            return True  # The safe guess. Jobs may bring params with which it does run.
+        rounding = max(1e-4, 4 * torch.finfo(self._model.dtype).eps)
+        return not (padded - alone).norm() <= rounding * alone.norm()
 
     def _generate(self, tasks: Sequence[Task]) -> list[list[Generated]]:
         """Each task's sequences, best first."""
