@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import pytest
 
 from celeriac.errors import ConfigError
@@ -175,6 +176,20 @@ def test_a_hub_model_is_known_by_its_commit_and_works_offline_once_cached(tmp_pa
     assert fetched.path.name.startswith(fetched.fingerprint)
     assert fetch(f"{FLAN}@{fetched.path.name}", tmp_path, "seq2seq") == fetched
     assert offline.decode().strip() == str(fetched.path)
+
+
+def test_a_hub_model_loads_even_if_its_commit_cannot_be_recorded(tmp_path, monkeypatch) -> None:
+    def by_commit_only(repo, name, revision):
+        if revision is None:
+            raise FileNotFoundError(name)
+        return download(repo, name, revision=revision)
+
+    download = huggingface_hub.hf_hub_download
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", by_commit_only)
+
+    fetched = fetch("google/flan-t5-small", tmp_path, "seq2seq")
+
+    assert (fetched.path / "model.safetensors").is_file()
 
 
 def test_a_hub_model_without_weights_for_the_runtime_says_so(tmp_path: Path) -> None:

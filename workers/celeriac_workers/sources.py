@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -121,11 +122,12 @@ def _fetch_from_hub(repo: str, revision: str | None, runtime: str, as_path: Path
         raise ConfigError(f"{repo} on the Hub has no weights that the {runtime} runtime can load.")
     try:
         paths = [Path(hf_hub_download(repo, name, revision=info.sha)) for name in names]
-        # Asking by the revision's name records its commit for offline use. This comes last,
-        # so that the name never leads to half a download.
-        hf_hub_download(repo, names[0], revision=revision)
     except Exception as error:
         raise ConfigError(_explain_hub_error(error, repo, revision, as_path)) from error
+    # Asking by the revision's name records its commit for offline use. This comes last, so that
+    # the name never leads to half a download, and the model is whole even if it fails.
+    with suppress(Exception):
+        hf_hub_download(repo, names[0], revision=revision)
     snapshot = paths[0].parents[names[0].count("/")]
     return Fetched(snapshot, snapshot.name[:FINGERPRINT_LENGTH])
 
