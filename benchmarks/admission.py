@@ -133,7 +133,7 @@ def disconnects(report, stack, scale):
         rate, p99_s = rate_and_p99()
         # Together they ask for twice the capacity, so their abandoned jobs would pile up.
         with ThreadPoolExecutor() as pool:
-            leaving = pool.submit(callers, 160, seed=1, patience_s=0.1)
+            leaving = pool.submit(callers, 160, seed=1, timeout_s=0.1)
             staying = callers(40)
         report.figure(
             f"simulated, p99 of those who stay while {len(leaving.result())} callers disconnect",

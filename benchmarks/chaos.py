@@ -1,6 +1,6 @@
-"""Sends jobs while it kills every kind of process, then checks what became of each job.
+"""Sends jobs while it kills and freezes processes, then checks what became of each job.
 
-python -m benchmarks.chaos [--jobs 100000] [--kills 60] [--seed 1] [--durability process|disk]
+python -m benchmarks.chaos [--jobs 100000] [--kills 84] [--seed 1] [--durability process|disk]
 """
 
 import argparse
@@ -22,10 +22,12 @@ import uvloop
 
 from benchmarks import load
 from benchmarks.report import Report
-from celeriac.processes import allow_many_connections
+from celeriac._processes import allow_many_connections
 from tests.harness import Stack, eventually
 
-KINDS = ["replica", "worker", "gateway", "keeper", "redis"]
+KINDS = ["replica", "worker", "gateway", "keeper", "redis", "frozen worker", "frozen redis"]
+FREEZE_S = 7, 12
+"""Longer than a lease, and than any call's timeout."""
 SECONDS_PER_KILL = 2.5
 SUBMITTERS = 32
 
@@ -42,7 +44,7 @@ class Callers:
     async def ask(self, request):
         """Tries the gateways until one gives an answer that is about the job."""
         while True:
-            status, body = await self.rng.choice(self.pools).send(request, patience_s=40)
+            status, body = await self.rng.choice(self.pools).send(request, timeout_s=40)
             if status not in (0, 429, 503):
                 return status, json.loads(body)
             await asyncio.sleep(0.1)
@@ -85,7 +87,8 @@ class Callers:
 
 
 class Killer:
-    """Kills with SIGKILL, starts again what no parent would, and times each recovery."""
+    """Kills with SIGKILL or freezes with SIGSTOP, restarts what no parent would, and times each
+    recovery."""
 
     def __init__(self, stack, seed, durability):
         self.stack = stack
@@ -105,11 +108,11 @@ class Killer:
         """Recoveries overlap later kills: nothing waits for the system to be well again."""
         kinds = (KINDS * kills)[:kills]
         self.rng.shuffle(kinds)
-        with ThreadPoolExecutor(kills) as pool:
+        with ThreadPoolExecutor(2 * kills) as self.pool:
             timings = []
             for kind in kinds:
                 time.sleep(self.rng.uniform(0.2, 1.8) * SECONDS_PER_KILL)
-                timings.append(pool.submit(self.time, kind, time.monotonic(), self.kill(kind)))
+                timings.append(self.pool.submit(self.time, kind, time.monotonic(), self.kill(kind)))
         for timing in timings:
             timing.result()
 
@@ -120,10 +123,19 @@ class Killer:
             with suppress(psutil.NoSuchProcess):
                 victims[0].kill()
             return self.jobs_taken_from(victims)
+        is_frozen, kind = kind.startswith("frozen"), kind.split()[-1]
         process = self.rng.choice(self.processes[kind])
         victims = process.descendants()
-        process.stop(signal.SIGKILL)
-        process.start()
+        if is_frozen:
+            frozen = [psutil.Process(process.pid), *victims]
+            signal_all(frozen, signal.SIGSTOP)
+            thawed = self.pool.submit(thaw, frozen, self.rng.uniform(*FREEZE_S))
+            if kind == "worker":
+                are_released = self.jobs_taken_from(victims)
+                return lambda: thawed.done() or are_released()
+        else:
+            process.stop(signal.SIGKILL)
+            process.start()
         if kind == "worker":
             return self.jobs_taken_from(victims)
         if kind == "gateway":
@@ -155,23 +167,34 @@ class Killer:
         self.recoveries[kind].append(time.monotonic() - killed_at)
 
 
+def signal_all(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def thaw(processes, after_s):
+    time.sleep(after_s)
+    signal_all(processes, signal.SIGCONT)
+
+
 def judge(inputs, first_outcomes, last_outcomes):
-    verdicts = Counter()
+    faults = Counter()
     for job_id, text in inputs.items():
         first, last = first_outcomes.get(job_id), last_outcomes[job_id]
         if first is None or not last.get("finished_at"):
-            verdicts["lost"] += 1
+            faults["lost"] += 1
         elif first != last:
-            verdicts["changed outcomes"] += 1
+            faults["changed outcomes"] += 1
         elif last["status"] != "succeeded":
-            verdicts["failed"] += 1
+            faults["failed"] += 1
         elif last["output"][0] != hashlib.sha256(text.encode()).hexdigest()[:16]:
-            verdicts["wrong answers"] += 1
-    return verdicts
+            faults["wrong answers"] += 1
+    return faults
 
 
 def run_chaos(stack, jobs, kills, seed, durability="process"):
-    """Gives the count of each kind of bad verdict, the final jobs, and the recovery times."""
+    """Gives the count of each kind of fault, the final jobs, and the recovery times."""
     model = Path(__file__).parent / "models" / "digest.py"
     stack.add_model("digest", [model], runtime="python", source="digest.py:Digest")
     # Short, so that the last reading comes from SQL and checks the keeper's work too.
@@ -189,28 +212,28 @@ def run_chaos(stack, jobs, kills, seed, durability="process"):
 
     allow_many_connections()
     outcomes = uvloop.run(run())
-    verdicts = judge(callers.inputs, callers.first_outcomes, outcomes)
-    verdicts["keys left in Redis"] = len(stack.leftovers())
-    return +verdicts, outcomes, killer.recoveries
+    faults = judge(callers.inputs, callers.first_outcomes, outcomes)
+    faults["keys left in Redis"] = len(stack.leftovers())
+    return +faults, outcomes, killer.recoveries
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=100_000)
-    parser.add_argument("--kills", type=int, default=60)
+    parser.add_argument("--kills", type=int, default=84)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--durability", choices=["process", "disk"], default="process")
     arguments = parser.parse_args()
     with Report() as report, tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
-        verdicts, outcomes, recoveries = run_chaos(stack, **vars(arguments))
+        faults, outcomes, recoveries = run_chaos(stack, **vars(arguments))
         report.target("accepted jobs", len(outcomes), len(outcomes) == arguments.jobs)
         for name in ("lost", "wrong answers", "changed outcomes", "failed", "keys left in Redis"):
-            report.target(name, verdicts[name], not verdicts[name])
+            report.target(name, faults[name], not faults[name])
         again = sum(job.get("attempts", 0) > 1 for job in outcomes.values())
         report.figure("jobs that were claimed more than once", again)
         for kind, times in sorted(recoveries.items()):
             report.figure(
-                f"recovery from {len(times)} kills of a {kind}",
+                f"recovery, {kind}, {len(times)} times",
                 f"median {statistics.median(times):.2f} s, longest {max(times):.2f} s",
             )
 

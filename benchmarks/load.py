@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import httptools
 import uvloop
 
-_PATIENCE_S = 330
+_TIMEOUT_S = 330
 
 
 @dataclass(slots=True)
@@ -73,7 +73,7 @@ class Pool:
     def __init__(self, port):
         self._port, self._idle = port, []
 
-    async def send(self, request, patience_s=_PATIENCE_S):
+    async def send(self, request, timeout_s=_TIMEOUT_S):
         """Gives the status and the body."""
         loop = asyncio.get_running_loop()
         while self._idle and self._idle[-1].transport.is_closing():
@@ -88,7 +88,7 @@ class Pool:
             return 0, b""
         connection.answer = loop.create_future()
         connection.transport.write(request)
-        timer = loop.call_later(patience_s, connection.transport.abort)
+        timer = loop.call_later(timeout_s, connection.transport.abort)
         answer = await connection.answer
         timer.cancel()
         self._idle.append(connection)
@@ -120,7 +120,7 @@ def closed_loop(port, request_for, clients, seconds=math.inf, count=math.inf):
     return _uncollected(run())
 
 
-def open_loop(port, request_for, phases, seed=0, patience_s=_PATIENCE_S):
+def open_loop(port, request_for, phases, seed=0, timeout_s=_TIMEOUT_S):
     """Poisson arrivals through `phases` of (rate, seconds), whatever the server does.
 
     Latency counts from when a request was due, so a late sender can't hide a slow server.
@@ -130,7 +130,7 @@ def open_loop(port, request_for, phases, seed=0, patience_s=_PATIENCE_S):
         pool, replies, pending, start = Pool(port), [], set(), time.perf_counter()
 
         async def send(number, due_s):
-            answer = await pool.send(request_for(number), patience_s)
+            answer = await pool.send(request_for(number), timeout_s)
             replies.append(Reply(number, due_s, time.perf_counter() - start - due_s, *answer))
 
         for number, due_s in enumerate(_arrivals(phases, random.Random(seed))):

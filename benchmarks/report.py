@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from celeriac.processes import allow_many_connections
+from celeriac._processes import allow_many_connections
 from tests.harness import Stack
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"

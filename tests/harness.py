@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import msgspec
 import psutil
 import redis
 import yaml
@@ -35,7 +36,12 @@ def eventually(condition, timeout_s=60):
         try:
             if result := condition():
                 return result
-        except (httpx.TransportError, redis.ConnectionError, FileNotFoundError) as error:
+        except (
+            httpx.TransportError,
+            redis.ConnectionError,
+            redis.TimeoutError,
+            FileNotFoundError,
+        ) as error:
             last_error = error
         time.sleep(0.02)
     raise AssertionError(f"Still not so after {timeout_s} s") from last_error
@@ -260,7 +266,7 @@ class Stack:
         return process
 
     def migrate(self):
-        from celeriac.sql.database import Database
+        from celeriac._sql.database import Database
 
         url = self.environment.get(
             "CELERIAC_DATABASE_URL", f"sqlite:///{self.state / 'history.db'}"
@@ -288,28 +294,30 @@ class Stack:
         live = (
             "job",
             "held",
-            "waiting",
-            "marks",
-            "running",
-            "claimed_at",
+            "order",
+            "shares",
+            "slack",
+            "purged",
             "tolerances",
-            "dropped",
             "nested",
             "steps",
-            "step_results",
+            "step",
+            "upload",
         )
         patterns = [
             "model.*",
-            "celeriac:deadlines",
-            "celeriac:countdowns",
+            "celeriac:expiring",
+            "celeriac:deferred",
+            "celeriac:listeners",
             "celeriac:callers",
             *(f"celeriac:{kind}:*" for kind in live),
         ]
         found = [key for pattern in patterns for key in self.redis.keys(pattern)]
-        totals = self.redis.keys("celeriac:totals:*")
-        return found + [
-            key for key in totals if any(int(n or 0) for n in self.redis.hmget(key, 1, 2, 3, 4))
-        ]
+        for kind, counts in (("sums", lambda sums: sums[:4]), ("batches", list)):
+            names = self.redis.keys(f"celeriac:{kind}:*")
+            stored = zip(names, self.redis.mget(names), strict=True)
+            found += [name for name, it in stored if it and any(counts(msgspec.msgpack.decode(it)))]
+        return found
 
     def _with_api(self, process, port):
         process.api = Api(port)

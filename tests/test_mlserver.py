@@ -5,10 +5,10 @@ from typing import Any
 
 import pytest
 
+from celeriac._manifest import NAME_PATTERN
+from celeriac._mlserver import find, translate, version_of
+from celeriac._repository import read_repository
 from celeriac.errors import ConfigError
-from celeriac.manifest import NAME_PATTERN
-from celeriac.mlserver import find, translate, version_of
-from celeriac.repository import read_repository
 
 SKLEARN = "mlserver_sklearn.SKLearnModel"
 MLFLOW = "mlserver_mlflow.MLflowRuntime"

@@ -9,13 +9,15 @@ import msgspec
 from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from celeriac._jobs import LEVELS, Priority
+from celeriac._logs import Outage
+from celeriac._queue import keys
+from celeriac._queue.connection import Connection
+from celeriac._queue.submissions import Submission
+from celeriac._settings import Settings
+from celeriac._sql.api_keys import REFRESH_EVERY_S, ApiKey, all_keys, digest_of
+from celeriac._sql.database import Database
 from celeriac.errors import CeleriacError, Forbidden, StoreUnavailable, Unauthorized
-from celeriac.logs import Outage
-from celeriac.settings import Settings
-from celeriac.sql.api_keys import REFRESH_EVERY_S, ApiKey, all_keys, digest_of
-from celeriac.sql.database import Database
-from celeriac.store import intake, keys
-from celeriac.store.connection import AsyncStore
 from celeriac_api.problems import error_response
 
 log = logging.getLogger(__name__)
@@ -29,21 +31,44 @@ class Caller:
     name: str | None = None
     is_admin: bool = False
     max_queued: int | None = None
+    weight: int = 1
+    max_priority: Priority | None = None
 
     @property
     def scope(self) -> str | None:
         """The one caller whose jobs it may see, or None for all."""
         return None if self.is_admin else self.name
 
+    def narrow_to(self, name: str) -> str | None:
+        """The scope, for a request that may name the caller whose jobs it wants."""
+        if name and self.scope not in (None, name):
+            raise Forbidden("Another key's jobs need an admin key.")
+        return name or self.scope
+
+    def sign(self, submission: Submission) -> None:
+        """Make a job this caller's. One that names no priority gets the highest up to normal."""
+        submission.caller, submission.weight = self.name, self.weight
+        submission.max_queued = self.max_queued
+        if (
+            self.max_priority
+            and LEVELS[submission.priority or "normal"] < LEVELS[self.max_priority]
+        ):
+            if submission.priority:
+                raise Forbidden(
+                    f"The key {self.name} may use priorities up to {self.max_priority}, "
+                    f"not {submission.priority}."
+                )
+            submission.priority = self.max_priority
+
 
 _ANYONE = Caller(is_admin=True)
 
 
 class Keyring:
-    def __init__(self, settings: Settings, database: Database, store: AsyncStore) -> None:
+    def __init__(self, settings: Settings, database: Database, redis: Connection) -> None:
         self._needs_login = settings.needs_login
         self._database = database
-        self._store = store
+        self._redis = redis
         self._outage = Outage(log, "The database")
         self._keys: list[ApiKey] | None = None
         self._callers: dict[str, Caller] = {}
@@ -84,19 +109,21 @@ class Keyring:
 
     async def _agree_with_copy(self, stored: list[ApiKey] | None) -> list[ApiKey] | None:
         """Redis's copy stands in for a database that is down, or that has lost its keys."""
-        text = await self._store.command("GET", keys.API_KEYS)
+        text = await self._redis.command("GET", keys.API_KEYS)
         copy = msgspec.json.decode(text, type=list[ApiKey]) if text else None
         seen = [each for each in (stored, copy, self._keys) if each is not None]
         known = stored or max(seen, key=_changes, default=None)
         if known is not None and known != copy:
-            await self._store.run(intake.copy_api_keys(msgspec.json.encode(known)))
+            await self._redis.script("copy_api_keys", msgspec.json.encode(known))
         return known
 
     def _use(self, known: list[ApiKey] | None) -> None:
         if known is not None and known != self._keys:
             self._keys = known
             self._callers = {
-                key.digest: Caller(key.name, key.admin, key.max_queued)
+                key.digest: Caller(
+                    key.name, key.admin, key.max_queued, key.weight, key.max_priority
+                )
                 for key in known
                 if key.revoked_at is None
             }

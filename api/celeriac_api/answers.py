@@ -5,13 +5,13 @@ from typing import Any, Literal
 import msgspec
 from fastapi import Response
 
-from celeriac.fleet import ModelState
-from celeriac.jobs import Job
-from celeriac.store.tallies import GatewayLoad
+from celeriac._cluster import ModelState
+from celeriac._jobs import Job
+from celeriac._queue.metrics import GatewayLoad
 
 
 class JobPage(msgspec.Struct):
-    """Ended jobs, newest first. Pass `next` as `cursor` for the page after."""
+    """Pass `next` as `cursor` for the page after."""
 
     jobs: list[Job]
     next: str | None

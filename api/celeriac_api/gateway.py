@@ -5,27 +5,24 @@ import os
 import re
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
 
 from fastapi import Request
 
-from celeriac.desk.desk import Desk, Replayed
-from celeriac.desk.tickets import Submission
+from celeriac._cluster import ModelSpec
+from celeriac._jobs import Ended, Record, new_job_id
+from celeriac._queue import metrics, registry
+from celeriac._queue.files import FileStore
+from celeriac._queue.lookup import Found, Live
+from celeriac._queue.producer import Producer
+from celeriac._queue.submissions import Submission
+from celeriac._settings import Settings
+from celeriac._sql.database import Database
+from celeriac._sql.history import History
+from celeriac._webhook_targets import check_url
 from celeriac.errors import InvalidRequest, StoreUnavailable, UnknownJob
-from celeriac.fleet import ModelSpec
-from celeriac.jobs import Ended, Job, new_job_id
-from celeriac.settings import Settings
-from celeriac.sql.database import Database
-from celeriac.sql.history import History
-from celeriac.store import registry, tallies
-from celeriac.store.connection import AsyncStore
-from celeriac.store.intake import Live
-from celeriac.webhook_targets import check_url
 from celeriac_api.access import Keyring, caller_of
-
-T = TypeVar("T")
 
 _JOB_ID = re.compile(r"[!-~]{1,128}")
 # Most waits are shorter than this, and so never pay for a task that watches their connection.
@@ -37,71 +34,80 @@ class Gateway:
     def __init__(self, settings: Settings, specs: list[ModelSpec]) -> None:
         self.settings = settings
         self._specs = specs
-        self.desk = Desk(AsyncStore(settings.redis))
+        self.producer = Producer(settings.redis, FileStore.at(settings.files_url))
         database = Database(settings.database)
         database.create_if_missing()
         self.history = History(database)
-        self.keyring = Keyring(settings, database, self.desk.store)
+        self.keyring = Keyring(settings, database, self.producer.redis)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         await self.keyring.refresh()
-        async with self.desk.open(self.keyring.follow(), self._check_in()):
+        async with self.producer.open(self.keyring.follow(), self._check_in()):
             yield
 
-    async def submit(self, request: Request, submission: Submission, wait_s: float) -> Job:
+    async def submit(self, request: Request, submission: Submission, wait_s: float) -> Live | Ended:
         """Queue a job and wait for it. It is canceled if its caller leaves with no way back."""
         if submission.webhook is not None:
             self._check_webhook(submission.webhook)
-        caller = caller_of(request)
-        submission.caller, submission.max_queued = caller.name, caller.max_queued
-        desk, job_id = self.desk, new_job_id()
-        wake = desk.listener.expect(job_id)
+        caller_of(request).sign(submission)
+        watching: list[asyncio.TimerHandle | asyncio.Task[None]] = []
+
+        def watch(record: Record) -> None:
+            def start() -> None:
+                watching.append(asyncio.create_task(self._cancel_on_leaving(request, record.id)))
+
+            watching.append(asyncio.get_running_loop().call_later(_WATCH_CONNECTION_AFTER_S, start))
+
+        can_come_back = not wait_s or submission.webhook or submission.idempotency_key
         try:
-            live = await desk.submit(job_id, submission, listen=wait_s > 0)
-            if not wait_s:
-                return desk.describe(live)
-            is_traceable = submission.webhook is not None or submission.idempotency_key is not None
-            on_leaving = None if is_traceable else lambda: desk.cancel(job_id)
-            found = await _while_connected(request, desk.wait(live, wake, wait_s), on_leaving)
-        except Replayed as replayed:
-            return await self.get(request, replayed.job_id, wait_s)
+            job_id, found = await self.producer.submit(
+                new_job_id(), submission, wait_s, None if can_come_back else watch
+            )
         finally:
-            desk.listener.forget(job_id, wake)
-        return await self._describe(job_id, found, caller.scope)
+            for each in watching:
+                each.cancel()
+        return found or await self._visible(request, job_id, None)
 
-    async def get(self, request: Request, job_id: str, wait_s: float = 0) -> Job:
-        desk, scope = self.desk, caller_of(request).scope
-        wake = desk.listener.expect(_checked(job_id))
-        try:
-            found = await desk.find(job_id, listen=wait_s > 0, caller=scope)
-            if wait_s and isinstance(found, Live):
-                found = await desk.wait(found, wake, wait_s)
-        finally:
-            desk.listener.forget(job_id, wake)
-        return await self._describe(job_id, found, scope)
+    async def get(self, request: Request, job_id: str, wait_s: float = 0) -> Live | Ended:
+        job = None
+        # Another caller's job must be unknown at once, and not only after the wait.
+        if not wait_s or caller_of(request).scope:
+            job = await self._visible(request, job_id, await self.producer.find(_checked(job_id)))
+        if job and (not wait_s or isinstance(job, Ended)):
+            return job
+        return await self._visible(
+            request, job_id, await self.producer.find(_checked(job_id), wait_s)
+        )
 
-    async def cancel(self, request: Request, job_id: str) -> Job:
-        scope = caller_of(request).scope
-        return await self._describe(job_id, await self.desk.cancel(_checked(job_id), scope), scope)
+    async def cancel(self, request: Request, job_id: str) -> Live | Ended:
+        job = await self.get(request, job_id)
+        if isinstance(job, Ended):
+            return job
+        return await self._visible(request, job_id, await self.producer.cancel(job_id))
 
-    async def _describe(self, job_id: str, found: Live | Ended | None, scope: str | None) -> Job:
+    async def _visible(self, request: Request, job_id: str, found: Found) -> Live | Ended:
         found = found or await asyncio.to_thread(self.history.get, job_id)
-        if found is None or scope not in (None, found.record.caller):
+        if found is None or caller_of(request).scope not in (None, found.record.caller):
             raise UnknownJob(job_id)
-        return self.desk.describe(found)
+        return found
+
+    async def _cancel_on_leaving(self, request: Request, job_id: str) -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        with suppress(StoreUnavailable):
+            await self.producer.cancel(job_id)
 
     async def _check_in(self) -> None:
         """Say how busy this gateway is, and tell a Redis that has lost its data of the models."""
-        name = f"{socket.gethostname()}:{os.getpid()}"
+        redis, name = self.producer.redis, f"{socket.gethostname()}:{os.getpid()}"
         while True:
             cpu_s, wall_s = time.thread_time(), time.monotonic()
             await asyncio.sleep(_REPORT_LOAD_EVERY_S)
             cpu = (time.thread_time() - cpu_s) / (time.monotonic() - wall_s)
             with suppress(StoreUnavailable):
-                report = tallies.report_gateway(name, cpu, 3 * _REPORT_LOAD_EVERY_S)
-                if not await self.desk.store.run(report):
-                    await self.desk.store.run(registry.register(self._specs))
+                if not await metrics.report_gateway(redis, name, cpu, 3 * _REPORT_LOAD_EVERY_S):
+                    await registry.register(redis, self._specs)
 
     def _check_webhook(self, url: str) -> None:
         if not self.settings.webhook_secret:
@@ -120,28 +126,3 @@ def _checked(job_id: str) -> str:
     if not _JOB_ID.fullmatch(job_id):
         raise UnknownJob(job_id[:128])
     return job_id
-
-
-async def _while_connected(
-    request: Request, work: Awaitable[T], on_leaving: Callable[[], Awaitable[object]] | None
-) -> T:
-    if on_leaving is None:
-        return await work
-    watchers: list[asyncio.Task[None]] = []
-
-    async def watch() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        with suppress(StoreUnavailable):
-            await on_leaving()
-
-    loop = asyncio.get_running_loop()
-    timer = loop.call_later(
-        _WATCH_CONNECTION_AFTER_S, lambda: watchers.append(loop.create_task(watch()))
-    )
-    try:
-        return await work
-    finally:
-        timer.cancel()
-        for watcher in watchers:
-            watcher.cancel()

@@ -11,10 +11,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from celeriac.fleet import Fleet, ModelState
-from celeriac.jobs import LEVELS
-from celeriac.store.intake import Limit
-from celeriac.store.tallies import BUCKETS_PER_DOUBLING, Histogram, Readings, Tally, upper_bound
+from celeriac._admission import Limit
+from celeriac._cluster import Cluster, ModelState
+from celeriac._jobs import LEVELS
+from celeriac._queue.metrics import BUCKETS_PER_DOUBLING, Histogram, Readings, upper_bound
 
 _FINAL_STATES = ("succeeded", "failed", "canceled", "expired")
 _TIME_DOUBLINGS = 22  # From a millisecond to over an hour.
@@ -27,10 +27,10 @@ _TIMES = {
 
 
 class Metrics(Collector):
-    def __init__(self, fleet: Fleet, readings: Readings) -> None:
-        self._fleet = fleet
+    def __init__(self, cluster: Cluster, readings: Readings) -> None:
+        self._cluster = cluster
         self._readings = readings
-        self._tallies = {name: Tally(fields) for name, fields, _ in sorted(readings.models)}
+        self._counts = {name: latest for name, (latest, _) in readings.models.items()}
 
     def collect(self) -> Iterator[Metric]:
         yield from self._backlogs()
@@ -44,14 +44,14 @@ class Metrics(Collector):
         running = _gauge("running_jobs", "Jobs that replicas hold.", "model")
         oldest = _gauge("oldest_queued_seconds", "The age of the oldest queued job.", "model")
         replicas = _gauge("replicas", "Live replicas.", "model", "state")
-        for model in self._tallies:
-            backlog = self._fleet.backlog(model)
+        for model in self._counts:
+            backlog = self._cluster.backlog(model)
             total.add_metric([model], sum(backlog.queued) + backlog.running)
             running.add_metric([model], backlog.running)
             oldest.add_metric([model], backlog.oldest_s or 0)
             for priority, count in zip(LEVELS, backlog.queued, strict=True):
                 queued.add_metric([model, priority], count)
-            states = [replica.models[model].state for replica in self._fleet.replicas(model)]
+            states = [replica.models[model].state for replica in self._cluster.replicas(model)]
             for state in get_args(ModelState):
                 replicas.add_metric([model, state], states.count(state))
         yield from (total, queued, running, oldest, replicas)
@@ -61,13 +61,13 @@ class Metrics(Collector):
         ended = _counter("jobs", "Jobs that reached a final state.", "status")
         busy = _counter("replica_busy_seconds", "Time for which replicas held jobs.")
         restarts = _counter("replica_restarts", "Replicas that crashed, hung or were lost.")
-        for model, tally in self._tallies.items():
+        for model, counters in self._counts.items():
             for result in ("accepted", *get_args(Limit)):
-                admissions.add_metric([model, result], tally[f"admitted:{result}"])
+                admissions.add_metric([model, result], counters[f"admitted:{result}"])
             for status in _FINAL_STATES:
-                ended.add_metric([model, status], tally[f"ended:{status}"])
-            busy.add_metric([model], tally["busy_us"] / 1e6)
-            restarts.add_metric([model], tally["restarts"])
+                ended.add_metric([model, status], counters[f"ended:{status}"])
+            busy.add_metric([model], counters["busy_us"] / 1e6)
+            restarts.add_metric([model], counters["restarts"])
         yield from (admissions, ended, busy, restarts)
 
     def _histograms(self) -> Iterator[Metric]:
@@ -80,8 +80,8 @@ class Metrics(Collector):
         self, field: str, name: str, meaning: str, doublings: int, unit: float
     ) -> Metric:
         family = HistogramMetricFamily(f"celeriac_{name}", meaning, labels=["model"])
-        for model, tally in self._tallies.items():
-            histogram = tally.histogram(field)
+        for model, counters in self._counts.items():
+            histogram = counters.histogram(field)
             family.add_metric(
                 [model], _cumulative(histogram, doublings, unit), histogram.total * unit
             )

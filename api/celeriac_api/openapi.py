@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
-from celeriac.jobs import Job
+from celeriac._jobs import Job
 from celeriac_api import problems
 from celeriac_api.answers import Canceled, Health, JobPage, ModelList, ModelStatus, Status
 from celeriac_api.reading import MAX_WAIT_S, JobRequest
@@ -40,6 +40,8 @@ _JOB_EXAMPLE: Json = {
     "model_version": "5c1f0e9b77ad",
     "warnings": [],
     "usage": {"input_tokens": 24, "output_tokens": 9},
+    "caller": "web",
+    "metadata": {"order": 1017},
 }
 _TEXT = "The tower is 324 metres tall, about the same height as an 81-storey building."
 _REQUEST_EXAMPLES = {

@@ -11,8 +11,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from celeriac._jobs import Job
 from celeriac.errors import CeleriacError, InvalidRequest, Refused, RetryLater
-from celeriac.jobs import Job
 
 MEDIA_TYPE = "application/problem+json"
 

@@ -12,15 +12,16 @@ from fastapi import Request
 from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
-from celeriac.desk.tickets import Submission
+from celeriac._jobs import Priority
+from celeriac._manifest import MAX_DEADLINE_S
+from celeriac._queue.submissions import Submission
 from celeriac.errors import InvalidRequest, TooLarge
-from celeriac.jobs import Priority
-from celeriac.manifest import MAX_DEADLINE_S
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 2**20
 """Arrays and objects. An empty one takes three bytes in a body, and twenty times that in memory."""
+MAX_METADATA_BYTES = 4096
 MAX_WAIT_S = 300
 _MAX_IDEMPOTENCY_KEY_LENGTH = 255
 _PREFER_WAIT = re.compile(
@@ -40,6 +41,7 @@ class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
     priority: Priority | None = None
     deadline_s: Annotated[float, msgspec.Meta(gt=0, le=MAX_DEADLINE_S)] | None = None
     webhook: Annotated[str, msgspec.Meta(max_length=2048)] | None = None
+    metadata: dict[str, Any] | None = None
 
 
 _any_decoder = msgspec.json.Decoder()
@@ -73,14 +75,18 @@ def parse_json(body: bytes, decoder: msgspec.json.Decoder[Any] = _any_decoder) -
 
 async def read_submission(request: Request) -> Submission:
     job: JobRequest = parse_json(await read_body(request), _job_decoder)
+    if job.metadata and len(msgspec.json.encode(job.metadata)) > MAX_METADATA_BYTES:
+        raise TooLarge(f"metadata is larger than the limit of {MAX_METADATA_BYTES} bytes of JSON.")
     return Submission(
         model=request.path_params["model"],
         input=job.input,
         params=job.params or {},
-        priority=job.priority or "normal",
+        priority=job.priority,
         deadline_s=job.deadline_s,
         webhook=job.webhook,
+        metadata=job.metadata,
         idempotency_key=_idempotency_key(request),
+        takes_file=True,
     )
 
 
@@ -146,8 +152,8 @@ def _check_structure(body: bytes) -> None:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     # Dropping two adjacent quotes moves no bracket into or out of a string.
-    marks = unescaped.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    steps = _STRING.sub(b"", marks)
+    structure = unescaped.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    steps = _STRING.sub(b"", structure)
     if len(steps) > 2 * MAX_JSON_CONTAINERS:
         raise TooLarge(f"The JSON has more than {MAX_JSON_CONTAINERS:,} arrays and objects.")
     if max(accumulate(array("b", steps)), default=0) > MAX_JSON_DEPTH:

@@ -5,11 +5,12 @@ import socket
 
 import uvicorn
 
-from celeriac.processes import allow_many_connections, calm_collector
-from celeriac.repository import read_repository
-from celeriac.settings import Settings
-from celeriac.store import registry
-from celeriac.store.connection import Store, await_redis
+from celeriac._processes import allow_many_connections, calm_collector
+from celeriac._queue import registry
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.startup import await_redis
+from celeriac._repository import read_repository
+from celeriac._settings import Settings
 from celeriac_api.app import create_app
 from celeriac_api.gateway import Gateway
 from celeriac_api.one_write import OneWriteProtocol
@@ -39,7 +40,7 @@ class _Server(uvicorn.Server):
         calm_collector()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._gateway.desk.release_waiters()
+        self._gateway.producer.release_waiters()
         await super().shutdown(sockets)
 
 
@@ -49,11 +50,11 @@ def run_gateway(settings: Settings, listener: socket.socket) -> None:
         repository = read_repository(settings.source)
         for problem in repository.broken.values():
             log.error("%s", problem)
-        specs = [entry.spec(settings.result_ttl_s) for entry in repository.models.values()]
+        specs = [entry.spec() for entry in repository.models.values()]
     gateway = Gateway(settings, specs)
-    store = Store(settings.redis)
-    await_redis(store)
-    store.run(registry.register(specs))
-    store.redis.close()
+    redis = BlockingConnection(settings.redis)
+    redis.run(await_redis(redis))
+    redis.run(registry.register(redis, specs))
+    redis.close()
     allow_many_connections()
     _Server(gateway).run([listener])

@@ -1,4 +1,8 @@
-"""Takes submissions straight to their routes: FastAPI's layers cost more than the routes do."""
+"""Takes submissions straight to their routes.
+
+FastAPI's middleware and routing take about 20 times as long, and a plain Starlette route 7 times.
+For a small model, either would be a large share of the gateway's work.
+"""
 
 import re
 

@@ -4,26 +4,26 @@ from collections.abc import Sequence
 
 import msgspec
 
+from celeriac._cluster import Cluster
+from celeriac._eta import queued_eta_s
+from celeriac._jobs import LEVELS
+from celeriac._queue.metrics import Counters, GatewayLoad, Readings
 from celeriac.errors import UnknownModel
-from celeriac.eta import queued_eta_s
-from celeriac.fleet import Fleet
-from celeriac.jobs import LEVELS
-from celeriac.store.tallies import GatewayLoad, Readings, Tally
 from celeriac_api.answers import Bottleneck, ModelActivity, ModelStatus, ReplicaStatus, Status
 
 _SATURATED = 0.9
 _LONG_WAIT_S = 1.0
 
 
-def model_status(fleet: Fleet, name: str) -> ModelStatus:
-    if name not in fleet.specs:
+def model_status(cluster: Cluster, name: str) -> ModelStatus:
+    if name not in cluster.specs:
         raise UnknownModel(name)
-    spec, backlog, supply = fleet.specs[name], fleet.backlog(name), fleet.supply(name)
+    spec, backlog, supply = cluster.specs[name], cluster.backlog(name), cluster.supply(name)
     ahead = backlog.ahead_of(LEVELS["normal"])
     return ModelStatus(
         name=name,
         runtime=spec.runtime,
-        ready=fleet.is_ready(name),
+        ready=cluster.is_ready(name),
         queued=sum(backlog.queued),
         running=backlog.running,
         oldest_s=backlog.oldest_s,
@@ -34,17 +34,17 @@ def model_status(fleet: Fleet, name: str) -> ModelStatus:
             ReplicaStatus(
                 replica.worker, replica.pid, replica.device, info.state, info.version, info.error
             )
-            for replica in fleet.replicas(name)
+            for replica in cluster.replicas(name)
             for info in [replica.models[name]]
         ],
     )
 
 
-def system_status(fleet: Fleet, readings: Readings) -> Status:
+def system_status(cluster: Cluster, readings: Readings) -> Status:
     models = [
-        _activity(model_status(fleet, name), Tally(latest), Tally(earlier), readings.now)
-        for name, latest, earlier in sorted(readings.models)
-        if name in fleet.specs
+        _activity(model_status(cluster, name), latest, earlier, readings.now)
+        for name, (latest, earlier) in readings.models.items()
+        if name in cluster.specs
     ]
     return Status(models, readings.gateways, bottleneck(models, readings.gateways))
 
@@ -68,7 +68,7 @@ def bottleneck(models: Sequence[ModelActivity], gateways: Sequence[GatewayLoad])
     return Bottleneck("none", "Nothing is saturated.")
 
 
-def _activity(model: ModelStatus, latest: Tally, earlier: Tally, now: float) -> ModelActivity:
+def _activity(model: ModelStatus, latest: Counters, earlier: Counters, now: float) -> ModelActivity:
     recent = latest.since(earlier)
     window_s = now - earlier["at"] if 0 < earlier["at"] < now else None
     ready = sum(replica.state == "ready" for replica in model.replicas)

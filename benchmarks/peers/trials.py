@@ -65,7 +65,7 @@ class Overload:
             lambda number: posts[number % len(posts)],
             [(self.offered, seconds)],
             seed,
-            patience_s=self.deadline_s,
+            timeout_s=self.deadline_s,
         )
         server.keep_outputs(requests, replies)
         good = [it for it in replies if it.status == 200 and it.latency_s <= self.deadline_s]

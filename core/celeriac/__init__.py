@@ -35,15 +35,15 @@ _MODULE_OF = {
 }
 
 if TYPE_CHECKING:
-    from celeriac.client.asynchronous import AsyncClient, AsyncJob
-    from celeriac.client.blocking import Client, Job
-    from celeriac.client.errors import GatewayUnreachable, UnexpectedAnswer, WaitTimeout
+    from celeriac._client.asynchronous import AsyncClient, AsyncJob
+    from celeriac._client.blocking import Client, Job
+    from celeriac._client.errors import GatewayUnreachable, UnexpectedAnswer, WaitTimeout
 else:
 
     def __getattr__(name):
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'celeriac' has no attribute {name!r}")
-        return getattr(import_module(f"celeriac.client.{_MODULE_OF[name]}"), name)
+        return getattr(import_module(f"celeriac._client.{_MODULE_OF[name]}"), name)
 
     def __dir__():
         return __all__

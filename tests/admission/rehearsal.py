@@ -6,9 +6,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 
-from celeriac.admission import allowance
-from celeriac.cost import Cost, Meter
-from celeriac.eta import Backlog, Batch, Supply, queued_eta_s
+from celeriac._admission import allowance
+from celeriac._cost import Cost, Meter
+from celeriac._eta import Backlog, Batch, Supply, queued_eta_s
 from celeriac_workers.planning.simulation import capacity
 
 SIMULATED = Cost(0.25, 0.002, 32)

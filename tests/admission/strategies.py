@@ -1,7 +1,7 @@
 from hypothesis import strategies as st
 
-from celeriac.cost import Cost
-from celeriac.eta import Backlog, Batch, Supply
+from celeriac._cost import Cost
+from celeriac._eta import Backlog, Batch, Supply
 
 _shared = {
     "fixed_s": st.floats(0.001, 2),

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celeriac.cost import Cost, Meter, mean_cost
+from celeriac._cost import Cost, Meter, mean_cost
 from celeriac_workers.replica import metered
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.replica.metered import Metered, run_to_end

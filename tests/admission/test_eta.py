@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celeriac.cost import Cost
-from celeriac.eta import Backlog, Batch, Supply, queued_eta_s, running_eta_s
-from celeriac.fleet import Fleet, ModelInfo, ReplicaInfo
+from celeriac._cluster import Cluster, ModelInfo, ReplicaInfo
+from celeriac._cost import Cost
+from celeriac._eta import Backlog, Batch, Supply, queued_eta_s, running_eta_s
 from tests.admission.rehearsal import GENERATOR, SIMULATED, Rehearsal, forced_length, free_length
 from tests.admission.strategies import levels, situations, step_limits, with_more
 
@@ -85,7 +85,7 @@ def shared_eta_s(rivals_replicas, rivals_jobs):
         for n in range(3)
     ]
     backlogs = {"ours": Backlog((0, 199, 0)), "rival": Backlog((0, rivals_jobs, 0))}
-    return newcomer_eta_s(Fleet((), replicas, backlogs).supply("ours"), backlogs["ours"])
+    return newcomer_eta_s(Cluster((), replicas, backlogs).supply("ours"), backlogs["ours"])
 
 
 def test_only_a_busy_model_on_the_same_replicas_adds_to_the_eta():

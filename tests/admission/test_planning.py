@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from celeriac.cost import Cost
+from celeriac._cost import Cost
+from celeriac._manifest import BatchLimits
 from celeriac.errors import ConfigError
-from celeriac.manifest import BatchLimits
 from celeriac_workers.planning import profiler
 from celeriac_workers.planning.advice import Host, Impossible, Profile, advise, contention
 from celeriac_workers.planning.simulation import capacity, finish_times, simulate

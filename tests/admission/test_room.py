@@ -18,7 +18,7 @@ def gateways(shared_stack):
         stack.add_puppet(name)
     for name in ("fifty", "three"):
         stack.add_puppet(name, queue={"max_jobs": {"fifty": 50, "three": 3}[name]})
-    stack.add_puppet("narrow", queue={"max_bytes": 35_000})
+    stack.add_puppet("narrow", queue={"max_bytes": 25_000})
     stack.start_redis("--maxmemory", MAX_MEMORY)
     return [stack.gateway(), stack.gateway()]
 

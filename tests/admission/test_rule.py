@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from celeriac.admission import allowance, refusal
-from celeriac.cost import Cost
-from celeriac.eta import Backlog, Batch, Supply, queued_eta_s
-from celeriac.fleet import ModelSpec
+from celeriac._admission import allowance, refusal
+from celeriac._cluster import ModelSpec
+from celeriac._cost import Cost
+from celeriac._eta import Backlog, Batch, Supply, queued_eta_s
 from tests.admission.rehearsal import (
     GENERATOR,
     SIMULATED,
@@ -17,7 +17,7 @@ from tests.admission.rehearsal import (
 )
 from tests.admission.strategies import levels, situations, step_limits
 
-SPEC = ModelSpec("m", "python", max_jobs=50, max_bytes=4096, history=True, result_ttl_s=1)
+SPEC = ModelSpec("m", "python", max_jobs=50, max_bytes=4096)
 CODES = {
     "max_jobs": "queue_full",
     "max_bytes": "queue_full",

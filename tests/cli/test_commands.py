@@ -56,12 +56,7 @@ def test_predict_reads_standard_input_and_can_print_the_whole_job(celeriac, monk
 
 def test_ctrl_c_cancels_the_job_of_predict(shared_stack, api):
     process = shared_stack.role("predict", "idle", "1")
-    eventually(
-        lambda: any(
-            b"listeners" in shared_stack.redis.get(key)
-            for key in shared_stack.redis.keys("celeriac:job:*")
-        )
-    )
+    eventually(lambda: shared_stack.redis.exists("celeriac:listeners"))
 
     assert (process.stop(signal.SIGINT), api.model("idle")["queued"]) == (130, 0)
     assert "No worker serves idle" in process.log() and "is canceled" in process.log()

@@ -12,8 +12,8 @@ import pytest
 
 import celeriac
 from celeriac import AsyncClient, Client
-from celeriac.client import calls
-from celeriac.client.window import READ_AHEAD
+from celeriac._client import calls
+from celeriac._client.window import READ_AHEAD
 from celeriac.errors import CeleriacError
 from tests.client.relay import LOSE_ANSWER, Relay
 from tests.harness import eventually, free_port

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 from tritonclient.http import InferInput
 from tritonclient.utils import np_to_triton_dtype
 
-from celeriac import values
+from celeriac import _values as values
 from celeriac.errors import InvalidRequest, TooLarge
 from celeriac_api.protocols.v2.documents import Datatype, RequestInput
 from celeriac_api.protocols.v2.tensors import MAX_ELEMENTS, read_tensors, tensor_of

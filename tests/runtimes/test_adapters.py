@@ -10,8 +10,8 @@ import torch
 import transformers
 from transformers import AutoTokenizer
 
+from celeriac._manifest import Manifest
 from celeriac.errors import ConfigError
-from celeriac.manifest import Manifest
 from celeriac_workers.replica.loader import fetch_setup
 from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
 from tests.runtimes.text_fixtures import one_thread  # noqa: F401

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from celeriac.settings import Settings
-from celeriac.sql.api_keys import create_key, revoke_key
-from celeriac.sql.database import Database
+from celeriac._settings import Settings
+from celeriac._sql.api_keys import create_key, revoke_key
+from celeriac._sql.database import Database
 from tests.harness import ROOT, Api, eventually
 from tests.postgres import start_postgres
 
@@ -14,6 +14,8 @@ from tests.postgres import start_postgres
 def with_key(api, key):
     client = Api(api.port)
     client.headers["Authorization"] = f"Bearer {key}"
+    # Until the gateway has seen its first key, it lets everyone in as nobody.
+    eventually(lambda: api.get("/v1/models", headers={"Authorization": ""}).status_code == 401)
     eventually(lambda: client.get("/v1/models").status_code == 200)
     return client
 
@@ -95,6 +97,68 @@ def test_a_quota_refuses_one_caller_and_no_other(callers, gate):
     assert batch.submit("echo", 1).status_code == 202
     web.post(f"/v1/jobs/{ids[0]}/cancel")
     assert web.submit("echo", 3).status_code == 202
+
+
+def listed(caller, query):
+    """The jobs of every page."""
+    jobs, cursor = [], ""
+    while cursor is not None:
+        page = caller.get(f"/v1/jobs?limit=4&cursor={cursor}&{query}").raise_for_status().json()
+        jobs, cursor = jobs + page["jobs"], page["next"]
+    return jobs
+
+
+def test_keys_share_by_weight_and_list_and_cancel_their_own_waiting_jobs(
+    callers, shared_stack, gate
+):
+    _, batch, root = callers
+    created = shared_stack.run("keys", "create", "heavy", "--weight", 2)
+    heavy = with_key(root, created.stdout.strip())
+    eventually(lambda: not shared_stack.leftovers())
+    batch.await_running(running := batch.queue("echo", {"gate": gate.name}))
+    ids = {caller: [caller.queue("echo", n) for n in range(6)] for caller in (batch, heavy)}
+
+    queued = listed(root, "status=queued")
+
+    assert "".join(job["caller"][0] for job in queued) == "bhhbhhbhhbbb"
+    assert [job["position"] for job in queued] == list(range(12))
+    for lister, query in ((heavy, ""), (heavy, "caller=heavy"), (root, "caller=heavy&model=echo")):
+        assert [job["id"] for job in listed(lister, f"status=queued&{query}")] == ids[heavy]
+    assert [job["id"] for job in listed(batch, "status=running")] == [running]
+    assert listed(heavy, "status=running") == listed(root, "status=running&model=flow") == []
+    assert heavy.get("/v1/jobs?caller=batch").status_code == 403
+    assert heavy.post("/v1/models/echo/cancel?caller=batch").status_code == 403
+
+    assert heavy.post("/v1/models/echo/cancel?caller=heavy").json() == {"canceled": 6}
+    assert [job["id"] for job in listed(root, "status=queued")] == ids[batch]
+    variables = {"CELERIAC_URL": root.url, "CELERIAC_API_KEY": root.headers["Authorization"][7:]}
+    printed = shared_stack.run(
+        "jobs", "list", "--status", "queued", "--caller", "batch", **variables
+    )
+    assert [line.split()[0] for line in printed.stdout.splitlines()[1:]] == ids[batch]
+    printed = shared_stack.run(
+        "jobs", "cancel", "--model", "echo", "--caller", "batch", **variables
+    )
+    assert printed.stdout == "Canceled 6 of echo's jobs.\n"
+    assert eventually(lambda: len(listed(root, "caller=heavy&status=canceled")) == 6)
+
+
+@pytest.mark.parametrize("query", ["state=queued", "status=waiting", "status=queued&cursor=x"])
+def test_an_unknown_filter_is_refused(callers, query):
+    assert callers[2].get(f"/v1/jobs?{query}").json()["code"] == "invalid_request"
+
+
+def test_a_key_may_not_go_above_its_priority_and_gets_that_by_default(callers, shared_stack, gate):
+    created = shared_stack.run("keys", "create", "capped", "--max-priority", "low")
+    capped, batch = with_key(callers[2], created.stdout.strip()), callers[1]
+    batch.await_running(batch.queue("echo", {"gate": gate.name}))
+
+    refused = capped.submit("echo", 1, priority="normal")
+
+    assert (refused.status_code, "up to low" in refused.text) == (403, True)
+    job_id = capped.queue("echo", 1)
+    batch.queue("echo", 2)
+    assert capped.job(job_id)["position"] == 1
 
 
 def test_logs_are_json_with_the_jobs_id_and_hold_no_secret_input_or_output(

@@ -5,10 +5,10 @@ import hashlib
 from benchmarks.chaos import KINDS, judge, run_chaos
 
 
-def test_no_accepted_job_is_lost_whichever_process_dies(stack):
-    verdicts, outcomes, recoveries = run_chaos(stack, jobs=2000, kills=10, seed=1)
+def test_no_accepted_job_is_lost_whichever_process_dies_or_freezes(stack):
+    faults, outcomes, recoveries = run_chaos(stack, jobs=2000, kills=len(KINDS) + 3, seed=1)
 
-    assert verdicts == {}
+    assert faults == {}
     assert len(outcomes) == 2000
     assert recoveries.keys() == set(KINDS)
 

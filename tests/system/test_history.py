@@ -6,11 +6,11 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import delete
 
+from celeriac._jobs import Ended, Record
+from celeriac._sql import tables
+from celeriac._sql.database import Database
+from celeriac._sql.history import History
 from celeriac.errors import InvalidRequest
-from celeriac.jobs import Ended, Record
-from celeriac.sql import tables
-from celeriac.sql.database import Database
-from celeriac.sql.history import History
 from tests.harness import eventually
 from tests.postgres import start_postgres
 

@@ -203,6 +203,22 @@ def test_an_idempotency_key_ignores_spacing_but_not_another_body(api):
     assert (other.status_code, other.json()["code"]) == (422, "idempotency_conflict")
 
 
+def test_metadata_comes_back_with_the_job_and_is_part_of_its_request(api):
+    metadata = {"order": 2**70, "tags": [], "é": {"nul": "\0", "none": None}}
+    headers = {"Idempotency-Key": "with metadata"}
+
+    job = api.submit("echo", 1, headers, metadata=metadata).json()
+
+    ended = api.ended(job["id"])
+    assert (job["metadata"], job["caller"]) == (metadata, None)
+    assert (ended["metadata"], ended["created_at"]) == (metadata, job["created_at"])
+    eventually(lambda: ended in api.get("/v1/jobs?limit=5").json()["jobs"])
+    assert api.submit("echo", 1, headers).json()["code"] == "idempotency_conflict"
+    assert api.submit("echo", 1, metadata={"a": "x" * 4088}).status_code == 202
+    assert api.submit("echo", 1, metadata={"a": "x" * 4089}).json()["code"] == "too_large"
+    assert api.submit("echo", 1, metadata=[]).json()["code"] == "invalid_request"
+
+
 def test_the_openapi_example_is_a_request_that_works(api):
     paths = api.get("/openapi.json").json()["paths"]
     body = paths["/v1/models/{model}/predict"]["post"]["requestBody"]["content"]["application/json"]

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks import load
-from celeriac.store.tallies import GatewayLoad, Histogram
+from celeriac._queue.metrics import GatewayLoad, Histogram
 from celeriac_api.answers import ModelActivity
 from celeriac_api.status import bottleneck
 from tests.harness import eventually

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import celery
@@ -9,8 +10,10 @@ import pytest
 import redis
 
 from benchmarks import load
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.leases import LEASE_S
+from celeriac._queue.startup import FORMAT_VERSION, prepare
 from celeriac.errors import ConfigError
-from celeriac.store.connection import FORMAT_VERSION, Store
 from tests.harness import ROOT, eventually, free_port
 
 
@@ -78,6 +81,32 @@ def test_a_pipeline_answers_every_accepted_run_through_cut_connections_and_a_res
     eventually(lambda: not stack.leftovers())
 
 
+def test_a_stall_longer_than_a_lease_costs_no_worker_its_jobs(stack, gate):
+    stack.add_puppet("echo")
+    server, api = stack.start_redis(), stack.gateway().api
+    workers = [stack.worker(), stack.worker()]
+    stack.keeper()
+    api.await_ready("echo", replicas=2)
+    ids = []
+    for _ in workers:
+        ids.append(api.queue("echo", {"gate": gate.name}))
+        api.await_running(ids[-1])
+
+    # One worker is the last to come back, as after a timeout and a slow reconnect.
+    for process in (server, workers[0]):
+        process.send(signal.SIGSTOP)
+    time.sleep(LEASE_S + 1)
+    server.send(signal.SIGCONT)
+    for _ in range(2):
+        stamp = stack.redis.get("celeriac:last_tick")
+        eventually(lambda stamp=stamp: stack.redis.get("celeriac:last_tick") != stamp)
+    workers[0].send(signal.SIGCONT)
+    gate.open()
+
+    assert [api.ended(job_id)["attempts"] for job_id in ids] == [1, 1]
+    assert 'celeriac_replica_restarts_total{model="echo"} 0.0' in api.get("/metrics").text
+
+
 def test_gateways_and_workers_register_their_models_again_in_an_emptied_redis(stack):
     stack.add_puppet("known-to-the-gateway")
     stack.start_redis()
@@ -123,14 +152,14 @@ def test_a_redis_that_may_lose_jobs_is_warned_of(stack):
 
 def test_data_of_a_later_format_is_refused(stack):
     stack.start_redis()
-    store = Store(stack.redis_url)
-    assert store.inspect() == []
+    connection = BlockingConnection(stack.redis_url)
+    assert connection.run(prepare(connection)) == []
     assert int(stack.redis.get("celeriac:format")) == FORMAT_VERSION
 
     stack.redis.incr("celeriac:format")
 
     with pytest.raises(ConfigError, match="Upgrade Celeriac"):
-        store.inspect()
+        connection.run(prepare(connection))
 
 
 def test_a_url_with_tls_and_a_password_works_for_every_role(stack):

@@ -5,10 +5,11 @@ import json
 import msgspec
 
 from celeriac import Client
-from celeriac.fleet import ReplicaInfo
-from celeriac.jobs import Job, Record, decode_record, document
-from celeriac.store import leases
-from celeriac.store.connection import Store
+from celeriac._cluster import ReplicaInfo
+from celeriac._jobs import Job, Record, decode_record, document
+from celeriac._queue import leases
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.consumer import Consumer
 from celeriac_workers.replica.outcomes import open_job, outcome_of
 from celeriac_workers.runtimes.base import Answer, Usage
 from tests.harness import eventually
@@ -26,17 +27,19 @@ def test_a_runtime_learns_the_caller_and_the_caller_learns_the_usage(stack):
     stack.keeper()
     api = stack.gateway().api
     api.headers["Authorization"] = f"Bearer {key}"
-    store = Store(stack.redis_url)
+    redis = BlockingConnection(stack.redis_url)
+    consumer = Consumer(REPLICA.id, redis)
 
     with Receiver() as receiver, Client(api.url, api_key=key) as client:
         job = client.submit("chat", "Hello", webhook=receiver.url + "/hook")
         assert job.usage is None
         # This test is the replica.
-        store.run(leases.renew([REPLICA], announce=False))
-        claim = store.run(leases.exchange(REPLICA.id, [], "chat", room=1, holding=0))
-        request, has_canvas = open_job(*claim.jobs[0], {}, claim.now)
+        redis.run(leases.renew(redis, [REPLICA], announce=False))
+        (claimed,) = redis.run(consumer.exchange("chat", room=1, holding=0)).jobs
+        request = open_job(claimed, {}, redis.now())
         answer = Answer(request.id, "Hi", batch_size=1, usage=Usage(7, 0))
-        store.run(leases.settle(REPLICA.id, [outcome_of(answer, "v1", has_canvas)]))
+        consumer.finish(request.id, outcome_of(answer, "v1"))
+        redis.run(consumer.settle(redis))
         job.result()
         delivered, _ = eventually(lambda: receiver.received["/hook"])[0]
 

@@ -11,8 +11,8 @@ from ipaddress import ip_network
 import pytest
 from standardwebhooks import Webhook
 
+from celeriac._webhook_targets import check_url, is_allowed
 from celeriac.errors import InvalidRequest
-from celeriac.webhook_targets import check_url, is_allowed
 from celeriac_workers.keeper.webhooks import signature
 from tests.harness import eventually
 
@@ -84,7 +84,7 @@ def test_the_signature_is_that_of_standard_webhooks():
 
 def test_a_signed_job_is_retried_across_a_restart_until_it_is_taken(api, keeper, receiver):
     receiver.status["/hook"] = 307
-    job_id = api.queue("echo", "é", webhook=receiver.url + "/hook")
+    job_id = api.queue("echo", "é", webhook=receiver.url + "/hook", metadata={"order": 7})
     eventually(lambda: len(receiver.received["/hook"]) == 2)
     keeper.stop(signal.SIGTERM)
     receiver.status["/hook"] = 200
@@ -96,6 +96,7 @@ def test_a_signed_job_is_retried_across_a_restart_until_it_is_taken(api, keeper,
     for body, headers in receiver.received["/hook"]:
         assert Webhook(SECRET).verify(body, headers) == api.job(job_id)
         assert headers["webhook-id"] == job_id
+    assert api.job(job_id)["metadata"] == {"order": 7}
     assert "/elsewhere" not in receiver.received
 
 

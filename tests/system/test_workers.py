@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import celery
 import pytest
 
-from celeriac.store import registry
-from celeriac.store.connection import Store
-from celeriac.store.leases import LEASE_S
+from celeriac._queue import registry
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.leases import LEASE_S
 from tests.harness import eventually, is_running
 
 
@@ -40,9 +40,9 @@ def worker(api, shared_stack):
 
 
 def test_a_killed_worker_takes_its_replicas_with_it_and_another_gets_its_jobs(api, worker, gate):
+    ids = [api.queue("killed", {"gate": gate.name}) for _ in range(32)]
     first = worker("killed")
-    job_id = api.queue("killed", {"gate": gate.name})
-    api.await_running(job_id)
+    api.await_running(ids[0])
     (replica,) = eventually(lambda: api.replicas("killed"))
 
     first.stop(signal.SIGKILL)
@@ -50,8 +50,8 @@ def test_a_killed_worker_takes_its_replicas_with_it_and_another_gets_its_jobs(ap
     gate.open()
     worker("killed")
 
-    job = api.ended(job_id)
-    assert (job["status"], job["attempts"]) == ("succeeded", 2)
+    for job in map(api.ended, ids):
+        assert (job["status"], job["attempts"], job["batch_size"]) == ("succeeded", 2, 32)
 
 
 def test_a_frozen_workers_late_result_is_discarded(api, worker, gate, shared_stack):
@@ -84,6 +84,28 @@ def test_a_call_that_holds_the_gil_for_three_leases_runs_once(api, worker, share
     assert api.job(job_id)["status"] == "running"
     job = api.ended(job_id)
     assert (job["status"], job["attempts"]) == ("succeeded", 1)
+
+
+def test_leases_hold_while_nvidia_smi_hangs(api, worker, shared_stack, gate, tmp_path):
+    # It lists a GPU at first. Each later call runs into the worker's timeout of 4 s.
+    script = 'echo >> "$0.calls"; [ $(wc -l < "$0.calls") = 1 ] || exec sleep 60; echo "GPU-1, 1"'
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    shared_stack.add_puppet("steady", device="cpu")
+    shared_stack.add_puppet("late", device="cpu")
+    keeper = shared_stack.keeper()
+    process = worker(
+        "steady,late", CUDA_VISIBLE_DEVICES="0", PATH=f"{tmp_path}:{os.environ['PATH']}"
+    )
+    api.await_ready("steady")
+    api.await_running(job_id := api.queue("steady", {"gate": gate.name}))
+
+    shared_stack.add_puppet("late", device="cuda", replicas=2)
+    process.send(signal.SIGHUP)
+
+    eventually(lambda: [replica["device"] for replica in api.replicas("late")] == ["cuda:0"] * 2)
+    assert (api.job(job_id)["status"], api.job(job_id)["attempts"]) == ("running", 1)
+    keeper.kill_tree()
 
 
 def test_on_sigterm_a_worker_finishes_what_it_holds_and_takes_no_more(api, worker, gate):
@@ -181,7 +203,8 @@ def test_a_model_that_one_worker_drops_stays_while_another_serves_it(
     api.await_running(api.queue("moved", {"gate": gate.name}))
     waiting = api.queue("moved", 1)
 
-    Store(shared_stack.redis_url).run(registry.register(removed=["moved"]))
+    redis = BlockingConnection(shared_stack.redis_url)
+    redis.run(registry.register(redis, removed=["moved"]))
 
     eventually(lambda: api.replicas("moved"))
     gate.open()

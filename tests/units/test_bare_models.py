@@ -6,15 +6,15 @@ import sys
 
 import pytest
 
+from celeriac._repository import read_repository
+from celeriac._settings import Settings
 from celeriac.errors import ConfigError
-from celeriac.repository import read_repository
-from celeriac.settings import Settings
 from celeriac_workers.worker.catalog import read_catalog
 
 LLAMA = {"architectures": ["LlamaForCausalLM"]}
 FETCH = """
 import pathlib, sys
-from celeriac.repository import read_repository
+from celeriac._repository import read_repository
 from celeriac_workers.replica.loader import fetch_setup
 
 (entry,) = read_repository(sys.argv[1]).models.values()

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from celeriac._manifest import Manifest
 from celeriac.errors import ConfigError
-from celeriac.manifest import Manifest
 from celeriac_workers.replica.loader import load_model
 
 

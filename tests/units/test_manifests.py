@@ -2,7 +2,7 @@
 
 import pytest
 
-from celeriac.repository import read_repository
+from celeriac._repository import read_repository
 from tests.harness import ROOT
 
 CLEAN = "runtime: seq2seq\nsource: a/b\nbatch:\n  max_size: 8\noptions: {prefix: 'résumé: '}\n"

@@ -2,10 +2,10 @@
 
 import pytest
 
-from celeriac.manifest import Manifest
-from celeriac.processes import backoff_s
+from celeriac._manifest import Manifest
+from celeriac._processes import backoff_s
 from celeriac_workers.worker.machine import Gpu, gpus_within
-from celeriac_workers.worker.placement import GpuLoad, pick_gpu, plan_seats, threads_each
+from celeriac_workers.worker.placement import GpuLoad, pick_gpu, plan_slots, threads_each
 
 INSTALLED = [Gpu(f"GPU-{n}f", free_bytes=n) for n in range(8)]
 
@@ -31,15 +31,15 @@ def test_only_the_gpus_inside_the_inherited_mask_are_used(mask, expected):
 
 @pytest.mark.parametrize(("gpus", "devices"), [(0, ["cpu"]), (2, ["cuda", "cuda"])])
 def test_auto_is_one_replica_for_each_gpu_or_one_on_the_cpu(gpus, devices):
-    assert [plan.device for plan in plan_seats({"m": model()}, gpus).values()] == devices
+    assert [plan.device for plan in plan_slots({"m": model()}, gpus).values()] == devices
 
 
 def test_small_models_share_processes_however_many_there_are():
     small = {f"s{n}": model("sklearn" if n % 2 else "mlflow") for n in range(200)}
 
-    seats = plan_seats(small | {"wide": model("sklearn", replicas=2)}, gpus=4)
+    slots = plan_slots(small | {"wide": model("sklearn", replicas=2)}, gpus=4)
 
-    assert [(len(plan.models), plan.device) for plan in seats.values()] == [
+    assert [(len(plan.models), plan.device) for plan in slots.values()] == [
         (201, "cpu"),
         (1, "cpu"),
     ]
@@ -58,8 +58,8 @@ def test_threads_are_shared_among_the_replicas_that_hold_a_model():
         "p": model("pipeline"),
     }
 
-    assert threads_each(16, plan_seats(models, 0), models) == 4
-    assert threads_each(2, plan_seats(models, 0), models) == 1
+    assert threads_each(16, plan_slots(models, 0), models) == 4
+    assert threads_each(2, plan_slots(models, 0), models) == 1
 
 
 def test_restarts_back_off_after_the_first():

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from celeriac.adapters import ADAPTER_CONFIG, base_model, is_adapter
+from celeriac._adapters import ADAPTER_CONFIG, base_model, is_adapter
+from celeriac._manifest import Manifest
 from celeriac.errors import ConfigError
-from celeriac.manifest import Manifest
 from celeriac_workers.sources import ADAPTER, Fetched, fetch, has_full_weights
 
 

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from celeriac.jobs import JobError, Record
-from celeriac.messages import task_name
+from celeriac._jobs import JobError, Record
+from celeriac._messages import task_name
 
 Event = dict[str, Any]
 

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from celeriac.adapters import ADAPTER_CONFIG
+from celeriac._adapters import ADAPTER_CONFIG
 from celeriac.errors import ConfigError
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from celeriac.errors import InvalidRequest
 from celeriac_api.answers import json_response
 from celeriac_api.gateway import gateway_of
 from celeriac_api.problems import PlainError
-from celeriac_api.protocols.cards import CUSTOM, TABULAR
 from celeriac_api.protocols.described import route
+from celeriac_api.protocols.model_metadata import CUSTOM, TABULAR
 from celeriac_api.protocols.running import Work, job_each, run
 from celeriac_api.reading import parse_json, read_body
 
@@ -23,7 +23,7 @@ router = APIRouter(tags=["KServe V1"])
 async def kserve_predict(request: Request) -> Response:
     """Answer `instances` with `predictions`, and any other JSON with the model's own output."""
     body = parse_json(await read_body(request))
-    spec = await gateway_of(request).desk.spec(request.path_params["model"])
+    spec = await gateway_of(request).producer.spec(request.path_params["model"])
     key = _key_of_instances(body, spec.runtime)
     if key is None:
         (output,) = await run(request, spec.name, [Work(body, {})])

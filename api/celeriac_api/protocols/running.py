@@ -10,10 +10,10 @@ import msgspec
 from fastapi import Request
 from starlette.types import Message
 
-from celeriac import values
-from celeriac.desk.tickets import Submission
+from celeriac import _values as values
+from celeriac._jobs import Ended, Priority
+from celeriac._queue.submissions import Submission
 from celeriac.errors import CeleriacError, JobFailed, RetryLater, TooLarge
-from celeriac.jobs import Priority
 from celeriac_api.gateway import gateway_of
 from celeriac_api.reading import MAX_BODY_BYTES, wait_s_of
 
@@ -40,7 +40,7 @@ async def run(
     request: Request,
     model: str,
     works: Sequence[Work],
-    priority: Priority = "normal",
+    priority: Priority | None = None,
     deadline_s: float | None = None,
 ) -> list[msgspec.Raw]:
     wait_s = wait_s_of(request, deadline_s or DEFAULT_WAIT_S)
@@ -64,15 +64,15 @@ def job_each(inputs: Sequence[Any], params: dict[str, Any]) -> list[Work]:
 async def _run_one(request: Request, submission: Submission, wait_s: float) -> msgspec.Raw:
     gateway, started = gateway_of(request), time.monotonic()
     job = await gateway.submit(request, submission, wait_s)
-    if job.finished_at is None:
+    if not isinstance(job, Ended):
         was_cut_short = time.monotonic() - started < wait_s
-        job = await gateway.cancel(request, job.id)
-        if job.status == "canceled" or job.finished_at is None:
+        job = await gateway.cancel(request, job.record.id)
+        if not isinstance(job, Ended) or job.record.status == "canceled":
             if was_cut_short:
                 raise NotReady("The gateway is stopping, so the job was canceled.")
             raise JobFailed("expired", f"No answer came in {wait_s:g} s, so the job was canceled.")
-    if job.error:
-        raise JobFailed(job.error.code, job.error.message)
+    if error := job.record.error:
+        raise JobFailed(error.code, error.message)
     return job.output
 
 

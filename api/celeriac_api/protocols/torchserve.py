@@ -10,13 +10,13 @@ from fastapi import APIRouter, Request, Response
 from python_multipart.multipart import parse_options_header
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from celeriac import values
+from celeriac import _values as values
 from celeriac.errors import CeleriacError, InvalidRequest, StoreUnavailable
 from celeriac_api.answers import Health, json_response
 from celeriac_api.gateway import gateway_of
 from celeriac_api.problems import TorchServeError
-from celeriac_api.protocols.cards import CUSTOM, TABULAR, card_of
 from celeriac_api.protocols.described import route
+from celeriac_api.protocols.model_metadata import CUSTOM, TABULAR, metadata_of
 from celeriac_api.protocols.running import Work, run
 from celeriac_api.reading import MAX_BODY_BYTES, parse_json, read_body
 
@@ -35,7 +35,7 @@ _NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 async def ping(request: Request) -> Response:
     """Healthy while jobs are accepted, workers or not."""
     try:
-        await gateway_of(request).desk.survey()
+        await gateway_of(request).producer.read_cluster()
     except StoreUnavailable:
         return json_response(Health("Unhealthy"), 500)
     return json_response(Health("Healthy"))
@@ -45,9 +45,9 @@ async def torchserve_predict(request: Request) -> Response:
     """Run a model or a pipeline on JSON, text, bytes or a form. The query holds its params."""
     body = await read_body(request)
     name, version = request.path_params["model"], request.path_params.get("version")
-    listing = (await card_of(request, name)).listing
+    listing = (await metadata_of(request, name)).listing
     if version and (listing.versions or version != _DEFAULT_VERSION):
-        listing = (await card_of(request, name, version)).listing
+        listing = (await metadata_of(request, name, version)).listing
 
     input = await _content(request, body, listing.runtime)
     params = {key: _param(text) for key, text in request.query_params.items() if key != "wait_s"}

@@ -1,10 +1,14 @@
 """The models, their replicas and their backlogs."""
 
-from fastapi import APIRouter, Request, Response
+from typing import Annotated
 
-from celeriac.store import intake, registry
+from fastapi import APIRouter, Query, Request, Response
+
+from celeriac._manifest import NAME_PATTERN
+from celeriac._queue import lookup, registry
+from celeriac._queue.settlements import CANCELED
 from celeriac_api import openapi
-from celeriac_api.access import require_admin
+from celeriac_api.access import caller_of, require_admin
 from celeriac_api.answers import Canceled, ModelList, ModelStatus, json_response
 from celeriac_api.gateway import gateway_of
 from celeriac_api.status import model_status
@@ -19,28 +23,35 @@ _ERRORS = openapi.errors("unknown_model", "invalid_request", "forbidden")
 )
 async def list_models(request: Request) -> Response:
     """List the models, whether or not a worker serves them now."""
-    return json_response(ModelList(sorted((await gateway_of(request).desk.survey()).specs)))
+    return json_response(
+        ModelList(sorted((await gateway_of(request).producer.read_cluster()).specs))
+    )
 
 
 @router.get("/{model}", responses={200: openapi.answer(ModelStatus, "The model."), **_ERRORS})
 async def get_model(request: Request, model: str) -> Response:
     """Show a model's backlog and replicas."""
-    return json_response(model_status(await gateway_of(request).desk.survey(), model))
+    return json_response(model_status(await gateway_of(request).producer.read_cluster(), model))
 
 
 @router.post(
     "/{model}/cancel",
     responses={200: openapi.answer(Canceled, "How many were canceled."), **_ERRORS},
 )
-async def cancel_backlog(request: Request, model: str) -> Response:
-    """Cancel the jobs that wait in a model's queue. Running jobs go on. Needs an admin key."""
-    require_admin(request)
-    desk = gateway_of(request).desk
+async def cancel_backlog(
+    request: Request,
+    model: str,
+    caller: Annotated[str | None, Query(pattern=NAME_PATTERN, description="A key's name.")] = None,
+) -> Response:
+    """Cancel a model's waiting jobs, or one key's. Any but the key's own need an admin key."""
+    if caller != caller_of(request).name or caller is None:
+        require_admin(request)
+    producer = gateway_of(request).producer
     # Counted first, so that this ends even while new jobs keep arriving.
-    waiting = model_status(await desk.survey(), model).queued
+    waiting = model_status(await producer.read_cluster(), model).queued
     total, more = 0, True
     while more and total < waiting:
-        canceled, more = await desk.store.run(intake.cancel_backlog(model))
+        canceled, more = await lookup.interrupt_backlog(producer.redis, model, CANCELED, caller)
         total += canceled
     return json_response(Canceled(total))
 
@@ -49,7 +60,7 @@ async def cancel_backlog(request: Request, model: str) -> Response:
 async def remove_model(request: Request, model: str) -> Response:
     """Take a model out of the registry, which fails its waiting jobs. Needs an admin key."""
     require_admin(request)
-    desk = gateway_of(request).desk
-    await desk.spec(model)
-    await desk.store.run(registry.register(removed=[model]))
+    producer = gateway_of(request).producer
+    await producer.spec(model)
+    await registry.register(producer.redis, removed=[model])
     return Response(status_code=204)

@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from celeriac.store import tallies
+from celeriac._queue.metrics import read as read_metrics
 from celeriac_api import openapi
 from celeriac_api.answers import Status, json_response
 from celeriac_api.gateway import gateway_of
@@ -18,8 +18,10 @@ router = APIRouter(tags=["monitoring"])
 @router.get("/v1/status", responses={200: openapi.answer(Status, "Now."), **openapi.errors()})
 async def status(request: Request) -> Response:
     """Show every model's backlog and recent figures, and name the bottleneck."""
-    desk = gateway_of(request).desk
-    return json_response(system_status(await desk.survey(), await desk.store.run(tallies.read())))
+    producer = gateway_of(request).producer
+    return json_response(
+        system_status(await producer.read_cluster(), await read_metrics(producer.redis))
+    )
 
 
 @router.get(
@@ -29,8 +31,8 @@ async def status(request: Request) -> Response:
 )
 async def metrics(request: Request) -> Response:
     """Report the whole system, whichever gateway is asked."""
-    desk = gateway_of(request).desk
-    collector = Metrics(await desk.survey(), await desk.store.run(tallies.read()))
+    producer = gateway_of(request).producer
+    collector = Metrics(await producer.read_cluster(), await read_metrics(producer.redis))
     # With hundreds of models this is long enough to hold up callers.
     text = await asyncio.to_thread(generate_latest, collector)
     return Response(text, media_type=CONTENT_TYPE_LATEST)

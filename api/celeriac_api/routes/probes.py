@@ -23,6 +23,6 @@ async def healthz() -> Response:
 )
 async def readyz(request: Request) -> Response:
     gateway = gateway_of(request)
-    await gateway.desk.survey()
+    await gateway.producer.read_cluster()
     gateway.keyring.check_known()
     return json_response(Health("ok"))

@@ -2,10 +2,11 @@
 
 from fastapi import APIRouter, Request, Response
 
-from celeriac.jobs import Job
+from celeriac._jobs import Ended, Job
+from celeriac._queue.lookup import Live
 from celeriac_api import openapi
-from celeriac_api.answers import json_response
-from celeriac_api.gateway import gateway_of
+from celeriac_api.gateway import Gateway, gateway_of
+from celeriac_api.job_responses import describe, job_response
 from celeriac_api.problems import problem
 from celeriac_api.reading import preferred_wait_s, read_submission, wait_s_of
 
@@ -16,7 +17,7 @@ _RESPONSES = {
     200: openapi.answer(Job, "The job succeeded within the wait."),
     202: openapi.answer(Job, "The job goes on. `Location` is where to poll it."),
     **openapi.errors(
-        *("unknown_model", "too_large", "invalid_request", "idempotency_conflict"),
+        *("unknown_model", "too_large", "invalid_request", "idempotency_conflict", "forbidden"),
         *(
             "queue_full",
             "deadline_unreachable",
@@ -37,10 +38,9 @@ _RESPONSES = {
 )
 async def predict(request: Request) -> Response:
     """Queue a job and wait for it."""
-    wait_s = wait_s_of(request, _DEFAULT_WAIT_S)
-    return _waited_for(
-        await gateway_of(request).submit(request, await read_submission(request), wait_s)
-    )
+    gateway, wait_s = gateway_of(request), wait_s_of(request, _DEFAULT_WAIT_S)
+    job = await gateway.submit(request, await read_submission(request), wait_s)
+    return await _waited_for(gateway, job)
 
 
 @router.post(
@@ -53,20 +53,16 @@ async def predict(request: Request) -> Response:
 )
 async def submit(request: Request) -> Response:
     """Queue a job."""
-    wait_s = preferred_wait_s(request)
-    job = await gateway_of(request).submit(request, await read_submission(request), wait_s or 0)
+    gateway, wait_s = gateway_of(request), preferred_wait_s(request)
+    job = await gateway.submit(request, await read_submission(request), wait_s or 0)
     if wait_s is None:
-        return _accepted(job)
-    response = _waited_for(job)
+        return await job_response(gateway.producer, job, 202)
+    response = await _waited_for(gateway, job)
     response.headers["Preference-Applied"] = f"wait={wait_s:g}"
     return response
 
 
-def _waited_for(job: Job) -> Response:
-    if job.error:
-        return problem(job.error.code, job.error.message, job=job)
-    return json_response(job) if job.status == "succeeded" else _accepted(job)
-
-
-def _accepted(job: Job) -> Response:
-    return json_response(job, 202, {"Location": f"/v1/jobs/{job.id}"})
+async def _waited_for(gateway: Gateway, job: Live | Ended) -> Response:
+    if error := job.record.error:
+        return problem(error.code, error.message, job=describe(job, gateway.producer.cluster))
+    return await job_response(gateway.producer, job, 202 if isinstance(job, Live) else 200)

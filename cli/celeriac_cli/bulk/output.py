@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from celeriac.jobs import JobError
+from celeriac._jobs import JobError
 from celeriac_cli.bulk.errors import BadFile
 
 _LINE_START = b'{"row"'
@@ -29,7 +29,7 @@ class Line(msgspec.Struct, omit_defaults=True, kw_only=True):
 
 
 @dataclass(slots=True)
-class Tally:
+class Counts:
     rows: int = 0
     failed: int = 0
     first_failure: Line | None = None
@@ -45,14 +45,14 @@ class Output:
     def __init__(self, path: Path, file: BinaryIO, is_new: bool) -> None:
         self.path, self._file, self._is_new = path, file, is_new
         self._run_file = path.with_name(f".{path.name}.run")
-        self.tally = Tally()
+        self.counts = Counts()
 
     def pass_finished(self, digests: Iterator[str]) -> None:
         """Checks each line against the next of `digests`, and cuts off a torn last one."""
         decode, size = msgspec.json.Decoder(Line).decode, 0
         self._file.seek(0)
         for text in self._file:
-            row = self.tally.rows + 1
+            row = self.counts.rows + 1
             if not text.endswith(b"\n") and _is_torn(text):
                 self._file.truncate(size)
                 return
@@ -64,7 +64,7 @@ class Output:
                 raise self._refusal(f"Its line {row} is not one that bulk wrote there")
             if line.digest != next(digests, None):
                 raise self._refusal(f"Its row {row} is from another input, model or params")
-            self.tally.add(line)
+            self.counts.add(line)
             size += len(text)
 
     def begin(self) -> tuple[str, bool]:
@@ -78,7 +78,7 @@ class Output:
     def write(self, line: Line) -> None:
         self._file.write(msgspec.json.encode(line) + b"\n")
         self._file.flush()
-        self.tally.add(line)
+        self.counts.add(line)
 
     def finish(self) -> None:
         self._run_file.unlink(missing_ok=True)

@@ -12,14 +12,14 @@ import msgspec
 from rich import progress
 from rich.console import Console
 
-from celeriac.client.calls import Calls
-from celeriac.client.shared import INPUT_FAULTS
-from celeriac.client.window import READ_AHEAD, in_order
+from celeriac._client.calls import Calls
+from celeriac._client.shared import INPUT_FAULTS
+from celeriac._client.window import READ_AHEAD, in_order
+from celeriac._jobs import Job, JobError
 from celeriac.errors import CeleriacError, UnknownJob
-from celeriac.jobs import Job, JobError
 from celeriac_cli.bulk import MAX_CONCURRENCY
 from celeriac_cli.bulk.errors import BadRow
-from celeriac_cli.bulk.output import Line, Output, Tally, open_output
+from celeriac_cli.bulk.output import Counts, Line, Output, open_output
 from celeriac_cli.bulk.rows import RowFile
 from celeriac_cli.commands import remote
 
@@ -44,30 +44,30 @@ class BulkRun:
     _run_id: str = ""
     _last_row_maybe_sent: int = 0
 
-    async def complete(self, output_path: Path) -> Tally:
+    async def complete(self, output_path: Path) -> Counts:
         await remote.check_model(self.calls, self.model)
         total, rows = self.source.count(), self._rows()
         with open_output(output_path) as output:
             output.pass_finished(row.digest for row in rows)
-            tally = output.tally
-            if tally.rows:
-                remote.tell(f"{tally.rows:,} of {total:,} rows are already in {output_path}.")
+            counts = output.counts
+            if counts.rows:
+                remote.tell(f"{counts.rows:,} of {total:,} rows are already in {output_path}.")
             self._run_id, is_resumed = output.begin()
             if is_resumed:
-                self._last_row_maybe_sent = tally.rows + MAX_CONCURRENCY * READ_AHEAD
+                self._last_row_maybe_sent = counts.rows + MAX_CONCURRENCY * READ_AHEAD
             try:
                 await self._run_rows(rows, total, output)
             except BaseException:
-                remote.tell(f"Stopped after {tally.rows:,} rows. The same command resumes.")
+                remote.tell(f"Stopped after {counts.rows:,} rows. The same command resumes.")
                 raise
             output.finish()
 
         remote.tell(
-            f"{output_path}: {tally.rows - tally.failed:,} succeeded, {tally.failed:,} failed."
+            f"{output_path}: {counts.rows - counts.failed:,} succeeded, {counts.failed:,} failed."
         )
-        if (line := tally.first_failure) and line.error:
+        if (line := counts.first_failure) and line.error:
             remote.tell(f"The first to fail is row {line.row}: {line.error.message}")
-        return tally
+        return counts
 
     def _rows(self) -> Iterator[_Row]:
         encode = msgspec.json.Encoder(order="sorted").encode
@@ -77,11 +77,11 @@ class BulkRun:
 
     async def _run_rows(self, rows: Iterator[_Row], total: int, output: Output) -> None:
         with _progress_bar() as bar:
-            task = bar.add_task("", total=total, completed=output.tally.rows, failed=0)
+            task = bar.add_task("", total=total, completed=output.counts.rows, failed=0)
             async with aclosing(in_order(self._run_row, rows, self.concurrency)) as lines:
                 async for line in lines:
                     output.write(line)
-                    bar.update(task, completed=line.row, failed=output.tally.failed)
+                    bar.update(task, completed=line.row, failed=output.counts.failed)
 
     async def _run_row(self, row: _Row) -> Line:
         if isinstance(row.input, BadRow):

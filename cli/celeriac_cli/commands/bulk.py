@@ -44,7 +44,7 @@ def bulk(
     job_params = remote.read_params(params)
     try:
         source = RowFile(file, file_format, column)
-        tally = remote.talk(
+        counts = remote.talk(
             url,
             api_key,
             lambda calls: BulkRun(calls, model, job_params, source, concurrency).complete(output),
@@ -52,4 +52,4 @@ def bulk(
         )
     except OSError as error:
         raise BadFile(f"{error.filename or output}: {error.strerror}.") from None
-    raise Exit(_SOME_ROWS_FAILED if tally.failed else 0)
+    raise Exit(_SOME_ROWS_FAILED if counts.failed else 0)

@@ -11,8 +11,8 @@ def check(
     source: options.Source = None, dtype: options.Dtype = None, as_json: options.AsJson = False
 ) -> None:
     """Validate a repository's manifests, without loading a model."""
-    from celeriac.repository import read_repository
-    from celeriac.settings import load_settings
+    from celeriac._repository import read_repository
+    from celeriac._settings import load_settings
 
     settings = load_settings(source=source, dtype=dtype)
     source = settings.repository

@@ -1,34 +1,38 @@
 """`celeriac jobs`."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option, Typer, echo
 
+from celeriac._jobs import Status
 from celeriac_cli.commands import options, remote
 
 if TYPE_CHECKING:
-    from celeriac.client.calls import Calls
+    from celeriac._client.calls import Calls
 
 app = Typer(help="List, show, retry and cancel jobs.", no_args_is_help=True, rich_markup_mode=None)
 
 _JobId = Annotated[str, Argument(metavar="ID")]
+_Caller = Annotated[str | None, Option(metavar="NAME", help="Only this API key's.")]
 _LARGEST_PAGE = 1000
 
 
 @app.command("list")
 def list_jobs(
     model: Annotated[str | None, Option(help="Only this model's.")] = None,
-    status: Literal["succeeded", "failed", "canceled", "expired"] | None = None,
+    status: Status | None = None,
+    caller: _Caller = None,
     limit: Annotated[int, Option(min=1, help="The most jobs to list.")] = 20,
     as_json: options.AsJson = False,
     url: remote.Url = None,
     api_key: remote.ApiKey = None,
 ) -> None:
-    """List jobs that have ended, newest first. `status` counts those that wait."""
+    """List jobs that have ended, newest first; or by --status, queued or running ones."""
 
     async def read(calls: "Calls") -> list[dict[str, Any]]:
         jobs: list[dict[str, Any]] = []
         query = {"model": model or "", "status": status or "", "cursor": ""}
+        query |= {"caller": caller} if caller else {}
         while len(jobs) < limit and query["cursor"] is not None:
             size = str(min(limit - len(jobs), _LARGEST_PAGE))
             page = await remote.ask(calls, "GET", "/v1/jobs", limit=size, **query)
@@ -42,7 +46,11 @@ def list_jobs(
     elif jobs:
         echo("\n".join(remote.table([_row(job) for job in jobs])))
     else:
-        remote.tell("History has no such jobs.")
+        remote.tell(
+            "There are no such jobs."
+            if status in ("queued", "running")
+            else "History has no such jobs."
+        )
 
 
 @app.command()
@@ -88,25 +96,26 @@ def cancel(
     model: Annotated[
         str | None, Option(help="Cancel every job that waits for this model. Running jobs go on.")
     ] = None,
+    caller: _Caller = None,
     as_json: options.AsJson = False,
     url: remote.Url = None,
     api_key: remote.ApiKey = None,
 ) -> None:
     """Cancel one job, or a model's backlog."""
-    from celeriac.client.calls import model_path
+    from celeriac._client.calls import model_path
 
-    if job_id and model is None:
+    if job_id and model is None and caller is None:
         answer = _on_job("POST", job_id, "/cancel", url, api_key)
         is_done = answer["status"] == "canceled"
         message = f"Job {job_id} was not canceled: its status is {answer['status']}."
         if is_done:
             message = f"Job {job_id} is canceled."
     elif model and job_id is None:
-        path = model_path(model) + "/cancel"
-        answer = remote.talk(url, api_key, lambda calls: remote.ask(calls, "POST", path))
+        path, query = model_path(model) + "/cancel", {} if caller is None else {"caller": caller}
+        answer = remote.talk(url, api_key, lambda calls: remote.ask(calls, "POST", path, **query))
         is_done, message = True, f"Canceled {answer['canceled']:,} of {model}'s jobs."
     else:
-        raise BadParameter("Give either a job's ID or --model.")
+        raise BadParameter("Give either a job's ID or --model, which --caller narrows.")
 
     if as_json:
         remote.print_json(answer)
@@ -118,7 +127,7 @@ def cancel(
 def _on_job(
     method: str, job_id: str, action: str, url: str | None, api_key: str | None
 ) -> dict[str, Any]:
-    from celeriac.client.calls import job_path
+    from celeriac._client.calls import job_path
 
     path = job_path(job_id) + action
     return remote.talk(url, api_key, lambda calls: remote.ask(calls, method, path))
@@ -129,7 +138,7 @@ def _row(job: dict[str, Any]) -> dict[str, object]:
         "ID": job["id"],
         "MODEL": job["model"],
         "STATUS": job["status"],
-        "ENDED (UTC)": job["finished_at"][:19].replace("T", " "),
+        "ENDED (UTC)": job["finished_at"] and job["finished_at"][:19].replace("T", " "),
         "QUEUED": remote.duration(job["timings"]["queued_s"]),
         "RAN": remote.duration(job["timings"]["run_s"]),
         "ERROR": job["error"] and job["error"]["code"],

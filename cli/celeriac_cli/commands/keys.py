@@ -4,14 +4,14 @@ import json
 import time
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option, Typer, echo
 
 from celeriac_cli.commands import options
 
 if TYPE_CHECKING:
-    from celeriac.sql.database import Database
+    from celeriac._sql.database import Database
 
 app = Typer(help="Make, list and revoke API keys.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -22,14 +22,22 @@ def create(
     max_queued: Annotated[
         int | None, Option(min=1, max=10**9, help="The most jobs that it may have waiting.")
     ] = None,
+    weight: Annotated[
+        int, Option(min=1, max=1000, help="Its share of a busy model, against other keys' weights.")
+    ] = 1,
+    max_priority: Annotated[
+        Literal["high", "normal", "low"] | None,
+        Option(help="The highest priority that it may use."),
+    ] = None,
     admin: Annotated[bool, Option("--admin", help="Let it see and cancel every job.")] = False,
     state_dir: options.StateDir = None,
     database_url: options.DatabaseUrl = None,
 ) -> None:
     """Make a key and print it, this once. From the first key on, every caller needs one."""
-    from celeriac.sql.api_keys import create_key
+    from celeriac._sql.api_keys import create_key
 
-    echo(create_key(_database(state_dir, database_url), name, admin, max_queued))
+    database = _database(state_dir, database_url)
+    echo(create_key(database, name, admin, max_queued, weight, max_priority))
     _let_gateways_notice()
 
 
@@ -40,7 +48,7 @@ def list_keys(
     as_json: options.AsJson = False,
 ) -> None:
     """List the keys, without their secrets."""
-    from celeriac.sql.api_keys import all_keys
+    from celeriac._sql.api_keys import all_keys
 
     keys = all_keys(_database(state_dir, database_url))
     if as_json:
@@ -49,6 +57,8 @@ def list_keys(
                 "name": key.name,
                 "admin": key.admin,
                 "max_queued": key.max_queued,
+                "weight": key.weight,
+                "max_priority": key.max_priority,
                 "created_at": _moment(key.created_at),
                 "revoked_at": key.revoked_at and _moment(key.revoked_at),
             }
@@ -61,6 +71,8 @@ def list_keys(
             f"created {_moment(key.created_at)}",
             "admin" if key.admin else "",
             f"at most {key.max_queued} queued" if key.max_queued else "",
+            f"weight {key.weight}" if key.weight != 1 else "",
+            f"priority up to {key.max_priority}" if key.max_priority else "",
             f"revoked {_moment(key.revoked_at)}" if key.revoked_at else "",
         ]
         echo(f"{key.name}: {', '.join(filter(None, facts))}")
@@ -71,15 +83,15 @@ def revoke(
     name: str, state_dir: options.StateDir = None, database_url: options.DatabaseUrl = None
 ) -> None:
     """Stop a key from working. Its jobs go on."""
-    from celeriac.sql.api_keys import revoke_key
+    from celeriac._sql.api_keys import revoke_key
 
     revoke_key(_database(state_dir, database_url), name)
     _let_gateways_notice()
 
 
 def _database(state_dir: Path | None, database_url: str | None) -> "Database":
-    from celeriac.settings import load_settings
-    from celeriac.sql.database import Database
+    from celeriac._settings import load_settings
+    from celeriac._sql.database import Database
 
     database = Database(load_settings(state_dir=state_dir, database_url=database_url).database)
     database.migrate()
@@ -88,7 +100,7 @@ def _database(state_dir: Path | None, database_url: str | None) -> "Database":
 
 def _let_gateways_notice() -> None:
     """So that a script's next line finds the change in force."""
-    from celeriac.sql.api_keys import REFRESH_EVERY_S
+    from celeriac._sql.api_keys import REFRESH_EVERY_S
 
     time.sleep(2 * REFRESH_EVERY_S)
 

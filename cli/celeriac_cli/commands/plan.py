@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from typer import Argument, BadParameter, Exit, Option, echo
 
-from celeriac import values
+from celeriac import _values as values
 from celeriac.errors import ConfigError
 from celeriac_cli.bulk.errors import BadFile, BadRow
 from celeriac_cli.bulk.rows import RowFile
 from celeriac_cli.commands import options
 
 if TYPE_CHECKING:
-    from celeriac.repository import ModelEntry, Repository
+    from celeriac._repository import ModelEntry, Repository
 
 _MAX_SAMPLES = 1000
 
@@ -75,9 +75,9 @@ def plan(
 
 
 def _find(model: str, source: str | None, dtype: str | None) -> "tuple[ModelEntry, Repository]":
-    from celeriac.hub import is_checkpoint
-    from celeriac.repository import read_repository
-    from celeriac.settings import load_settings
+    from celeriac._hub import is_checkpoint
+    from celeriac._repository import read_repository
+    from celeriac._settings import load_settings
 
     settings = load_settings(source=source, dtype=dtype)
     source, folder = settings.repository, Path(model)

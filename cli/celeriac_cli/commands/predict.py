@@ -10,8 +10,8 @@ from celeriac.errors import CeleriacError
 from celeriac_cli.commands import remote
 
 if TYPE_CHECKING:
-    from celeriac.client.calls import Calls
-    from celeriac.jobs import Job
+    from celeriac._client.calls import Calls
+    from celeriac._jobs import Job
 
 _RETRY_S = 60
 
@@ -38,7 +38,7 @@ def predict(
     """Run one job, and print its output as JSON. Ctrl-C cancels it."""
     import asyncio
 
-    from celeriac.client.calls import output_of
+    from celeriac._client.calls import output_of
 
     value, job_params = _read_input(input), remote.read_params(params)
 

@@ -9,7 +9,7 @@ from typer import BadParameter, Option, echo
 from celeriac.errors import CeleriacError, UnknownModel
 
 if TYPE_CHECKING:
-    from celeriac.client.calls import Calls
+    from celeriac._client.calls import Calls
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def talk(
 ) -> T:
     import asyncio
 
-    from celeriac.client.calls import Calls
+    from celeriac._client.calls import Calls
 
     told: set[str] = set()
 
@@ -55,14 +55,14 @@ def talk(
 
 async def ask(calls: "Calls", method: str, path: str, **query: str) -> dict[str, Any]:
     """One request, never repeated: a person at a wrong URL should hear so at once."""
-    from celeriac.client.patience import Patience
+    from celeriac._client.retries import RetryPolicy
 
-    return await calls.connection.request(method, path, dict, Patience(0), query=query)
+    return await calls.connection.request(method, path, dict, RetryPolicy(0), query=query)
 
 
 async def check_model(calls: "Calls", model: str) -> None:
     """Fail early on a wrong URL, key or name, and explain a wait that may have no end."""
-    from celeriac.client.calls import model_path
+    from celeriac._client.calls import model_path
 
     try:
         status = await ask(calls, "GET", model_path(model))

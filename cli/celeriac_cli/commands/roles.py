@@ -11,7 +11,7 @@ from celeriac_cli.commands import options
 from celeriac_cli.serving.exposure import require_flower_login, require_keys
 
 if TYPE_CHECKING:
-    from celeriac.settings import Settings
+    from celeriac._settings import Settings
 
 SUPERVISED = "CELERIAC_SUPERVISED"
 """Set by `serve` for its children, which must not outlive it."""
@@ -167,15 +167,15 @@ def flower(
 def migrate(state_dir: options.StateDir = None, database_url: options.DatabaseUrl = None) -> None:
     """Bring the database's tables up to date."""
     settings = _begin("migrate", state_dir=state_dir, database_url=database_url)
-    from celeriac.sql.database import Database
+    from celeriac._sql.database import Database
 
     Database(settings.database).migrate()
 
 
 def _begin(role: str, **flags: Any) -> "Settings":
-    from celeriac.logs import configure_logging
-    from celeriac.processes import die_with_parent
-    from celeriac.settings import load_settings
+    from celeriac._logs import configure_logging
+    from celeriac._processes import die_with_parent
+    from celeriac._settings import load_settings
 
     if os.environ.pop(SUPERVISED, None):
         die_with_parent()

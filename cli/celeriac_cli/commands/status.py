@@ -9,7 +9,7 @@ from celeriac.errors import StoreUnavailable
 from celeriac_cli.commands import options, remote
 
 if TYPE_CHECKING:
-    from celeriac.client.calls import Calls
+    from celeriac._client.calls import Calls
 
 _WATCH_EVERY_S = 1
 
@@ -40,7 +40,7 @@ async def _watch(calls: "Calls", as_json: bool) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    from celeriac.client.errors import GatewayUnreachable
+    from celeriac._client.errors import GatewayUnreachable
 
     console = Console()
     is_redrawn = console.is_interactive and not as_json

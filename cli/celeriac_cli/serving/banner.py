@@ -6,13 +6,13 @@ import shlex
 import time
 from contextlib import closing, suppress
 
+from celeriac._cluster import Cluster
+from celeriac._manifest import TEXT_RUNTIMES
+from celeriac._queue import registry
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._repository import ModelEntry, Repository
+from celeriac._settings import Settings
 from celeriac.errors import StoreUnavailable
-from celeriac.fleet import Fleet
-from celeriac.manifest import TEXT_RUNTIMES
-from celeriac.repository import ModelEntry, Repository
-from celeriac.settings import Settings
-from celeriac.store import registry
-from celeriac.store.connection import Store
 
 _LOOK_EVERY_S = 0.25
 _SAMPLE_TEXT = (
@@ -22,10 +22,12 @@ _SAMPLE_TEXT = (
 
 
 class Banner:
-    def __init__(self, settings: Settings, repository: Repository, store: Store) -> None:
+    def __init__(
+        self, settings: Settings, repository: Repository, redis: BlockingConnection
+    ) -> None:
         self._settings = settings
         self._entries = list(repository.models.values())
-        self._store = store
+        self._redis = redis
         self._host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         self._next_look = 0.0
 
@@ -34,12 +36,12 @@ class Banner:
             return
         self._next_look = time.monotonic() + _LOOK_EVERY_S
         with suppress(StoreUnavailable, OSError, http.client.HTTPException):
-            fleet = self._store.run(registry.survey())
+            cluster = self._redis.run(registry.read_cluster(self._redis))
             if (
-                all(_has_settled(fleet, entry) for entry in self._entries)
+                all(_has_settled(cluster, entry) for entry in self._entries)
                 and self._gateway_answers()
             ):
-                print(self._text(fleet), flush=True)
+                print(self._text(cluster), flush=True)
                 self._next_look = float("inf")
 
     def _gateway_answers(self) -> bool:
@@ -49,11 +51,13 @@ class Banner:
             gateway.request("GET", "/healthz")
             return gateway.getresponse().status == 200
 
-    def _text(self, fleet: Fleet) -> str:
+    def _text(self, cluster: Cluster) -> str:
         settings = self._settings
         origin = f"http://[{self._host}]" if ":" in self._host else f"http://{self._host}"
         url = f"{origin}:{settings.http_port}"
-        models = ", ".join(f"{entry.name} ({_state(fleet, entry)})" for entry in self._entries[:20])
+        models = ", ".join(
+            f"{entry.name} ({_state(cluster, entry)})" for entry in self._entries[:20]
+        )
         more = f" and {len(self._entries) - 20} more" if len(self._entries) > 20 else ""
         lines = [
             "",
@@ -67,7 +71,7 @@ class Banner:
         entry = max(
             self._entries,
             key=lambda e: (
-                fleet.is_ready(e.name),
+                cluster.is_ready(e.name),
                 _sample(e) is not None,
                 e.manifest.runtime == "seq2seq",
             ),
@@ -77,15 +81,15 @@ class Banner:
         return "\n".join([*lines, "", f"  {curl}", ""])
 
 
-def _has_settled(fleet: Fleet, entry: ModelEntry) -> bool:
-    states = {replica.models[entry.name].state for replica in fleet.replicas(entry.name)}
-    return bool(states - {"loading"}) or entry.name not in fleet.specs
+def _has_settled(cluster: Cluster, entry: ModelEntry) -> bool:
+    states = {replica.models[entry.name].state for replica in cluster.replicas(entry.name)}
+    return bool(states - {"loading"}) or entry.name not in cluster.specs
 
 
-def _state(fleet: Fleet, entry: ModelEntry) -> str:
-    if fleet.is_ready(entry.name):
+def _state(cluster: Cluster, entry: ModelEntry) -> str:
+    if cluster.is_ready(entry.name):
         return "ready"
-    has_failed = any(replica.models[entry.name].error for replica in fleet.replicas(entry.name))
+    has_failed = any(replica.models[entry.name].error for replica in cluster.replicas(entry.name))
     return "failed to load" if has_failed else "loads at its first job"
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from celeriac.processes import backoff_s, describe_exit, kill_group
+from celeriac._processes import backoff_s, describe_exit, kill_group
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from celeriac.errors import ConfigError, StoreUnavailable
 
 if TYPE_CHECKING:
-    from celeriac.settings import Settings
+    from celeriac._settings import Settings
 
 _OR_ALLOW = "or let everyone in with --allow-anonymous (CELERIAC_ALLOW_ANONYMOUS=true)."
 
@@ -15,8 +15,8 @@ _OR_ALLOW = "or let everyone in with --allow-anonymous (CELERIAC_ALLOW_ANONYMOUS
 def require_keys(settings: "Settings") -> None:
     if not settings.needs_login:
         return
-    from celeriac.sql.api_keys import all_keys
-    from celeriac.sql.database import Database
+    from celeriac._sql.api_keys import all_keys
+    from celeriac._sql.database import Database
 
     database = Database(settings.database)
     # A gateway that can't read the keys starts, but lets nobody in without one.

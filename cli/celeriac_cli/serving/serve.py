@@ -8,12 +8,13 @@ import time
 from collections.abc import Iterable
 from functools import partial
 
+from celeriac._processes import die_with_parent, python_command
+from celeriac._queue import registry
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.startup import prepare
+from celeriac._repository import Repository, read_repository
+from celeriac._settings import Settings
 from celeriac.errors import ConfigError, StoreUnavailable
-from celeriac.processes import die_with_parent, python_command
-from celeriac.repository import Repository, read_repository
-from celeriac.settings import Settings
-from celeriac.store import registry
-from celeriac.store.connection import Store
 from celeriac_cli.commands.roles import SUPERVISED
 from celeriac_cli.serving.banner import Banner
 from celeriac_cli.serving.children import Child
@@ -44,11 +45,11 @@ class Serve:
         signal.signal(signal.SIGHUP, lambda *_: self._signal(["worker"], signal.SIGHUP))
 
         try:
-            store = self._open_redis(state, repository)
+            connection = self._open_redis(state, repository)
             if self._interrupts:
                 return
             self._start_roles(state, listener.fileno())
-            banner = Banner(self._settings, repository, store)
+            banner = Banner(self._settings, repository, connection)
             while not self._interrupts:
                 for child in self._children:
                     child.keep_alive()
@@ -61,7 +62,7 @@ class Serve:
             self._stop(["gateway", "keeper"], _STOP_S)
             self._stop(["Redis"], _STOP_S)
 
-    def _open_redis(self, state: StateFolder, repository: Repository) -> Store:
+    def _open_redis(self, state: StateFolder, repository: Repository) -> BlockingConnection:
         url, redis = self._settings.redis_url, None
         if url is None:
             command, url = state.private_redis(self._settings.durability)
@@ -72,10 +73,10 @@ class Serve:
                 preexec_fn=partial(die_with_parent, signal.SIGTERM),
             )
             self._children.append(redis)
-        store = Store(url)
+        connection = BlockingConnection(url)
         while not self._interrupts:
             try:
-                store.inspect()
+                connection.run(prepare(connection))
                 break
             except StoreUnavailable as error:
                 if redis is None:
@@ -88,16 +89,20 @@ class Serve:
                     ) from None
                 time.sleep(_POLL_S)
         else:
-            return store
+            return connection
 
         # Others may serve models through a shared Redis, but not through the private one.
-        known = store.run(registry.survey()).specs.keys() if redis else set()
+        known = connection.run(registry.read_cluster(connection)).specs.keys() if redis else set()
         gone = known - repository.models.keys() - repository.broken.keys()
-        specs = [entry.spec(self._settings.result_ttl_s) for entry in repository.models.values()]
-        store.run(registry.register(specs, gone))
+        specs = [entry.spec() for entry in repository.models.values()]
+        connection.run(registry.register(connection, specs, gone))
         state.write("redis.url", url)
-        self._settings = self._settings.model_copy(update={"redis_url": url})
-        return store
+        # Nor can others' gateways or workers see the state folder.
+        files_url = self._settings.files_url or (str(state.path / "files") if redis else None)
+        self._settings = self._settings.model_copy(
+            update={"redis_url": url, "files_url": files_url}
+        )
+        return connection
 
     def _start_roles(self, state: StateFolder, listener_fd: int) -> None:
         secret = self._settings.webhook_secret or state.webhook_secret()

@@ -5,7 +5,7 @@ from urllib.parse import parse_qs, urlsplit
 
 from celery import Celery
 
-from celeriac.settings import Settings
+from celeriac._settings import Settings
 
 _PARTS = "celeriac_workers.bridge.redis_parts"
 

@@ -7,13 +7,14 @@ from typing import Any
 from celery.concurrency.base import BasePool
 from celery.worker import control, heartbeat
 
+from celeriac._logs import configure_logging
+from celeriac._messages import task_name
+from celeriac._queue import lookup
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.startup import await_redis
+from celeriac._settings import load_settings
 from celeriac.errors import StoreUnavailable
-from celeriac.logs import configure_logging
-from celeriac.messages import task_name
-from celeriac.settings import load_settings
-from celeriac.store import intake
-from celeriac.store.connection import Store, await_redis
-from celeriac_workers.bridge.courier import Courier
+from celeriac_workers.bridge.publisher import Publisher
 from celeriac_workers.worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -25,17 +26,17 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
         self._settings = load_settings()
         configure_logging("worker", self._settings.log_level, self._settings.log_format)
         _, hostname = self.options["initargs"]
-        self.store = Store(self._settings.redis)
+        self.redis = BlockingConnection(self._settings.redis)
         self.supervisor = Supervisor(self._settings, hostname)
-        self._courier = Courier(self.app, hostname, self.store, self.supervisor)
+        self._publisher = Publisher(self.app, hostname, self._settings.redis, self.supervisor)
 
     def on_start(self) -> None:
-        await_redis(self.store)
+        self.redis.run(await_redis(self.redis))
         # Celery's own handler would restart the worker, and its replicas with it.
         signal.signal(signal.SIGHUP, lambda *_: self.supervisor.reload())
         heartbeat.active_requests = _ActiveJobs(self.supervisor)
         self.supervisor.start()
-        self._courier.start()
+        self._publisher.start()
 
     def on_close(self) -> None:
         self.supervisor.stop(self._settings.drain_s)
@@ -50,7 +51,7 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
         if self.supervisor.is_alive():
             self.supervisor.stop(within_s)
             self.supervisor.join()
-            self._courier.join(timeout=1)
+            self._publisher.join(timeout=1)
 
     def grow(self, n: int = 1) -> None:
         self.supervisor.resize(n)
@@ -63,10 +64,10 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
 
     @property
     def num_processes(self) -> int:
-        return len(self.supervisor.crew.seats)
+        return len(self.supervisor.replica_set.slots)
 
     def _get_info(self) -> dict[str, Any]:
-        processes = [replica.pid for replica in list(self.supervisor.crew.replicas)]
+        processes = [replica.pid for replica in list(self.supervisor.replica_set.replicas)]
         return {
             **super()._get_info(),
             "max-concurrency": self.num_processes,
@@ -111,10 +112,9 @@ def active_queues(state: Any, **_: Any) -> list[dict[str, Any]]:
 
 
 def revoke(state: Any, task_id: str | list[str], **_: Any) -> dict[str, str]:
+    redis = state.consumer.pool.redis
     try:
-        state.consumer.pool.store.run(
-            intake.revoke([task_id] if isinstance(task_id, str) else task_id)
-        )
+        redis.run(lookup.revoke(redis, [task_id] if isinstance(task_id, str) else task_id))
     except StoreUnavailable as error:
         return {"error": str(error)}
     return {"ok": "canceled"}

@@ -9,7 +9,7 @@ import warnings
 
 from celery.exceptions import SecurityWarning
 
-from celeriac.settings import Settings
+from celeriac._settings import Settings
 from celeriac_workers.bridge.app import create_app
 
 # A row takes about 4 KB.

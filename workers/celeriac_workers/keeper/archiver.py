@@ -2,31 +2,31 @@
 
 import time
 
-from celeriac.settings import Settings
-from celeriac.sql.history import History
-from celeriac.store import archive
-from celeriac.store.connection import Store
+from celeriac._queue import archive
+from celeriac._queue.connection import Connection
+from celeriac._settings import Settings
+from celeriac._sql.history import History
 from celeriac_workers.heartbeat import Heartbeat
 
 _TRIM_EVERY_S = 60.0
 
 
 class Archiver:
-    def __init__(self, settings: Settings, store: Store, history: History) -> None:
+    def __init__(self, settings: Settings, redis: Connection, history: History) -> None:
         self._settings = settings
-        self._store = store
+        self._redis = redis
         self._history = history
         self._heartbeat = Heartbeat(settings.heartbeat_file)
         self._next_trim = 0.0
 
-    def tick(self) -> bool:
+    async def tick(self) -> bool:
         """Says whether there is more to do at once."""
         # Of the keeper's duties, only this one makes calls that have no timeout.
         self._heartbeat.beat()
-        batch = archive.unarchived(self._store)
+        batch = await archive.unarchived(self._redis)
         if batch.jobs:
             self._history.add(batch.jobs)
-        more_to_do = self._store.run(archive.mark_archived(batch, self._settings.result_ttl_s))
+        more_to_do = await archive.mark_archived(self._redis, batch, self._settings.result_ttl_s)
         if time.monotonic() >= self._next_trim:
             self._history.trim(
                 time.time() - self._settings.retention_s, self._settings.history_max_bytes

@@ -4,45 +4,72 @@ import asyncio
 import logging
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
 
+from celeriac._logs import Outage
+from celeriac._processes import calm_collector
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.files import FileStore
+from celeriac._queue.startup import await_redis
+from celeriac._queue.upkeep import Upkeep
+from celeriac._settings import Settings
+from celeriac._sql.database import Database
+from celeriac._sql.history import History
 from celeriac.errors import StoreUnavailable
-from celeriac.logs import Outage
-from celeriac.processes import calm_collector
-from celeriac.settings import Settings
-from celeriac.sql.database import Database
-from celeriac.sql.history import History
-from celeriac.store.connection import Store, await_redis
-from celeriac.store.upkeep import Upkeep
 from celeriac_workers.keeper.archiver import Archiver
+from celeriac_workers.keeper.files import delete_unused_files
 from celeriac_workers.keeper.webhooks import Webhooks
 
 log = logging.getLogger(__name__)
 
 _UPKEEP_EVERY_S = 0.2
 _ARCHIVE_EVERY_S = 0.25
+_FILES_EVERY_S = 60.0
 _RETRY_S = 0.5
+
+_Tick = Callable[[], Coroutine[Any, Any, bool]]
+"""Does a share of a duty, and says whether there is more to do at once."""
 
 
 def run_keeper(settings: Settings) -> None:
-    store = Store(settings.redis)
-    database = Database(settings.database)
+    redis, database = BlockingConnection(settings.redis), Database(settings.database)
     database.create_if_missing()
-    await_redis(store)
+    redis.run(await_redis(redis))
+    redis.close()
     calm_collector()
-    asyncio.run(_keep(settings, Upkeep(store), Archiver(settings, store, History(database))))
+    asyncio.run(_keep(settings, History(database), FileStore.at(settings.files_url)))
 
 
-async def _keep(settings: Settings, upkeep: Upkeep, archiver: Archiver) -> None:
+async def _keep(settings: Settings, history: History, files: FileStore | None) -> None:
     stop = threading.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+
+    def in_thread(
+        name: str, pause_s: float, make_tick: Callable[[BlockingConnection], _Tick]
+    ) -> Any:
+        redis = BlockingConnection(settings.redis)
+        return asyncio.to_thread(_repeat, name, redis, make_tick(redis), pause_s, stop)
+
     duties = [
-        asyncio.to_thread(_repeat, "Upkeep", upkeep.tick, _UPKEEP_EVERY_S, stop),
-        asyncio.to_thread(_repeat, "Archiving", archiver.tick, _ARCHIVE_EVERY_S, stop),
+        in_thread("Upkeep", _UPKEEP_EVERY_S, lambda redis: Upkeep(redis).tick),
+        in_thread(
+            "Archiving", _ARCHIVE_EVERY_S, lambda redis: Archiver(settings, redis, history).tick
+        ),
     ]
+    if files:
+        pause_s = min(_FILES_EVERY_S, settings.retention_s)
+        duties.append(
+            in_thread(
+                "Deleting files",
+                pause_s,
+                lambda redis: partial(delete_unused_files, redis, files, history),
+            )
+        )
     if settings.webhook_secret:
-        duties.append(Webhooks(settings, settings.webhook_secret).run())
+        duties.append(Webhooks(settings, settings.webhook_secret, files).run())
     ended, _ = await asyncio.wait(
         [asyncio.create_task(duty) for duty in duties], return_when=asyncio.FIRST_COMPLETED
     )
@@ -50,11 +77,13 @@ async def _keep(settings: Settings, upkeep: Upkeep, archiver: Archiver) -> None:
     ended.pop().result()
 
 
-def _repeat(name: str, tick: Callable[[], bool], pause_s: float, stop: threading.Event) -> None:
+def _repeat(
+    name: str, redis: BlockingConnection, tick: _Tick, pause_s: float, stop: threading.Event
+) -> None:
     outage = Outage(log, name)
     while not stop.is_set():
         try:
-            has_more = tick()
+            has_more = redis.run(tick())
         except StoreUnavailable as error:
             outage.begin(error)
             stop.wait(_RETRY_S)

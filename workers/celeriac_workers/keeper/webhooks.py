@@ -14,12 +14,13 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
+from celeriac._jobs import Ended, decode_entry, document
+from celeriac._queue import outbox
+from celeriac._queue.async_connection import AsyncConnection
+from celeriac._queue.files import FileStore
+from celeriac._settings import Settings
+from celeriac._webhook_targets import is_allowed
 from celeriac.errors import StoreUnavailable
-from celeriac.jobs import Ended, decode_entry, document
-from celeriac.settings import Settings
-from celeriac.store import outbox
-from celeriac.store.connection import AsyncStore
-from celeriac.webhook_targets import is_allowed
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +44,11 @@ def signature(secret: str, message_id: str, timestamp: int, body: bytes) -> str:
 
 
 class Webhooks:
-    def __init__(self, settings: Settings, secret: str) -> None:
+    def __init__(self, settings: Settings, secret: str, files: FileStore | None) -> None:
         self._secret = secret
+        self._files = files
         self._allowed = settings.webhook_allow
-        self._store = AsyncStore(settings.redis)
+        self._redis = AsyncConnection(settings.redis)
         self._in_flight: Counter[str] = Counter()
 
     async def run(self) -> None:
@@ -57,13 +59,13 @@ class Webhooks:
         )
         async with session, asyncio.TaskGroup() as deliveries:
             while True:
-                letters = []
+                entries = []
                 room = min(100, _MAX_IN_FLIGHT - self._in_flight.total())
                 with suppress(StoreUnavailable):
-                    letters = await self._store.run(outbox.take("webhooks", room, _HOLD_S))
-                for letter in letters:
-                    deliveries.create_task(self._deliver(session, letter))
-                await asyncio.sleep(0 if letters else _PAUSE_S)
+                    entries = await outbox.take(self._redis, "webhooks", room, _HOLD_S)
+                for entry in entries:
+                    deliveries.create_task(self._deliver(session, entry))
+                await asyncio.sleep(0 if entries else _PAUSE_S)
 
     def _open_socket(self, target: Any) -> socket.socket:
         """Judges the address after name resolution, so a name can't be made to lead inside."""
@@ -72,37 +74,50 @@ class Webhooks:
             raise RefusedAddress(f"{address[0]} is not public and not in CELERIAC_WEBHOOK_ALLOW")
         return socket.socket(family, kind, protocol)
 
-    async def _deliver(self, session: aiohttp.ClientSession, letter: outbox.Letter) -> None:
-        job = decode_entry(letter.payload)
-        assert job is not None and job.record.webhook is not None
-        # Paths and queries may hold secrets, and stay out of the log.
-        receiver = urlsplit(job.record.webhook).netloc.rpartition("@")[2]
-        if self._in_flight[receiver] >= _MAX_PER_RECEIVER:
-            next_step = outbox.postpone(letter, _BUSY_RECEIVER_DELAY_S, letter.tries)
-        else:
-            self._in_flight[receiver] += 1
-            problem, is_final = await self._post(session, job.record.webhook, job)
-            self._in_flight -= Counter([receiver])
-            if is_final or letter.tries >= len(RETRY_DELAYS_S):
-                next_step = outbox.close(letter)
-                if problem:
-                    log.warning(
-                        "Gave up the webhook of job %s to %s: %s.",
-                        letter.job_id,
-                        receiver,
-                        problem,
-                        extra={"job": letter.job_id},
-                    )
+    async def _deliver(self, session: aiohttp.ClientSession, entry: outbox.Entry) -> None:
+        with suppress(StoreUnavailable):  # The entry then falls due again.
+            job = decode_entry(await self._redis.download(entry.key) or b"")
+            # Without a job, another keeper has delivered it.
+            if job and (retry := await self._attempt(session, job, entry.tries)):
+                await outbox.postpone(self._redis, entry, *retry)
             else:
-                next_step = outbox.postpone(letter, RETRY_DELAYS_S[letter.tries], letter.tries + 1)
-        with suppress(StoreUnavailable):  # The letter then falls due again.
-            await self._store.run(next_step)
+                await outbox.close(self._redis, entry)
+
+    async def _attempt(
+        self, session: aiohttp.ClientSession, job: Ended, tries: int
+    ) -> tuple[float, int] | None:
+        """Gives the delay before the next try and the tries so far, or None if there is none."""
+        job_id, url = job.record.id, job.record.webhook or ""
+        # Paths and queries may hold secrets, and stay out of the log.
+        receiver = urlsplit(url).netloc.rpartition("@")[2]
+        if self._in_flight[receiver] >= _MAX_PER_RECEIVER:
+            return _BUSY_RECEIVER_DELAY_S, tries
+        self._in_flight[receiver] += 1
+        problem, is_final = await self._post(session, url, job)
+        self._in_flight -= Counter([receiver])
+        if not is_final and tries < len(RETRY_DELAYS_S):
+            return RETRY_DELAYS_S[tries], tries + 1
+        if problem:
+            message = "Gave up the webhook of job %s to %s: %s."
+            log.warning(message, job_id, receiver, problem, extra={"job": job_id})
+        return None
 
     async def _post(
         self, session: aiohttp.ClientSession, url: str, job: Ended
     ) -> tuple[str | None, bool]:
         """Gives what went wrong, if anything, and whether another try is pointless."""
-        body, timestamp = msgspec.json.encode(document(job.record, job.output)), int(time.time())
+        output, record = job.output, job.record
+        if record.output_file:
+            if self._files is None:
+                return "its output is in the file store, and CELERIAC_FILES_URL is not set", False
+            try:
+                read = self._files.read_whole
+                output = msgspec.Raw(
+                    await asyncio.to_thread(read, record.caller, record.output_file)
+                )
+            except (FileNotFoundError, StoreUnavailable):
+                return "its output can't be read from the file store", False
+        body, timestamp = msgspec.json.encode(document(record, output)), int(time.time())
         headers = {
             "content-type": "application/json",
             "webhook-id": job.record.id,

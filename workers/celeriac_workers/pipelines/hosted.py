@@ -6,17 +6,18 @@ import copy
 import inspect
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import aiohttp
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
-from celeriac.cost import Meter
-from celeriac.desk.desk import Desk
+from celeriac._cluster import ModelInfo
+from celeriac._cost import Meter
+from celeriac._jobs import Record
+from celeriac._queue.consumer import Claimed
+from celeriac._queue.producer import Producer
+from celeriac._queue.settlements import Outcome
 from celeriac.errors import ConfigError, JobFailed
-from celeriac.fleet import ModelInfo
-from celeriac.jobs import Record
-from celeriac.store.leases import Outcome
 from celeriac_workers import sources
 from celeriac_workers.pipelines.run import Clock, Run, Waiting
 from celeriac_workers.pipelines.steps import Steps
@@ -45,18 +46,19 @@ class HostedPipeline(Hosted):
     def __init__(
         self,
         assigned: AssignedModel,
-        desk: Desk,
+        producer: Producer,
         on_change: Callable[[Hosted], None],
         on_end: Callable[[Record, Outcome], None],
         on_room: Callable[[], None],
     ) -> None:
         super().__init__(assigned, on_change)
         self.held: dict[str, _Flight] = {}
-        self._desk = desk
+        self._producer = producer
         self._on_end = on_end
         self._on_room = on_room
         self._meter = Meter(continuous=True)
         self._waiting_for_pipelines = 0
+        self._closing: set[asyncio.Task[None]] = set()
 
     def info(self) -> ModelInfo:
         cost = self._meter.cost(self.manifest.max_concurrency)
@@ -81,21 +83,17 @@ class HostedPipeline(Hosted):
         room = max(0, free) if is_shared else 0
         return room, max(0, min(self._waiting_for_pipelines, free + self._waiting_for_pipelines))
 
-    def start(self, record: Record, message: bytes, now: float) -> None:
-        if record.id in self.held:  # Its lease ran out, and this replica got it again.
-            return
-        if self.state != "ready":
-            self._on_end(record, self.load_failure(record.id))
-            return
-        opened = open_job(record, message, copy.deepcopy(self.manifest.params), now)
+    def start(self, job: Claimed, now: float) -> None:
+        record, params = job.record, copy.deepcopy(self.manifest.params)
+        opened = open_job(job, params, now) if self.state == "ready" else self.load_failure()
         if isinstance(opened, Outcome):
-            self._on_end(record, opened)
+            self._on_end(record, replace(opened, steps=[]))
             return
         clock = Clock(self.manifest.timeout_s, lambda: self._time_out(record.id))
-        waiting = Waiting(self._desk, Steps(self._desk, record), clock, self._count_waiting)
+        waiting = Waiting(self._producer, Steps(self._producer, record), clock, self._count_waiting)
         context = contextvars.copy_context()
         context.run(current_job.set, record.id)
-        task = asyncio.create_task(self._run(*opened, waiting), context=context)
+        task = asyncio.create_task(self._run(opened, waiting), context=context)
         self.held[record.id] = _Flight(record, waiting, task)
 
     def drop(self, job_id: str) -> Record | None:
@@ -109,35 +107,47 @@ class HostedPipeline(Hosted):
             flight.task.cancel()
         return flight.record
 
-    async def _run(self, request: Request, has_canvas: bool, waiting: Waiting) -> None:
+    async def _run(self, request: Request, waiting: Waiting) -> None:
         run = Run(request.id, request.params, self.manifest.options, self._http, waiting)
         started = time.perf_counter()
         try:
             answer = Answer(request.id, await self._function(run, request.input), batch_size=1)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if not waiting.steps.is_abandoned:
-                self._end(self._failure(request.id, error))
+                self._end(request.id, self._failure(request.id, error))
         else:
             self._meter.add_step(1, time.perf_counter() - started)
             self._meter.add_job(1, None)
             if not waiting.steps.is_abandoned:
-                self._end(outcome_of(answer, self.version, has_canvas))
+                self._end(request.id, outcome_of(answer, self.version))
 
     def _failure(self, job_id: str, error: BaseException) -> Outcome:
         while isinstance(error, BaseExceptionGroup):  # As a TaskGroup raises.
             error = error.exceptions[0]
         if isinstance(error, JobFailed):
-            return failed(job_id, str(error.code), str(error.message), self.version)
+            return failed(str(error.code), str(error.message), self.version)
         cause = error if isinstance(error, Exception) else RuntimeError(f"it raised {error!r}")
-        return outcome_of(Failure(job_id, cause), self.version, has_canvas=False)
+        return outcome_of(Failure(job_id, cause), self.version)
 
     def _time_out(self, job_id: str) -> None:
         message = f"The run took longer than timeout_s ({self.manifest.timeout_s:g} s)."
-        self._end(failed(job_id, "model_timeout", message, self.version))
+        self._end(job_id, failed("model_timeout", message, self.version))
 
-    def _end(self, outcome: Outcome) -> None:
-        if record := self.drop(outcome.id):
-            self._on_end(record, outcome)
+    def _end(self, job_id: str, outcome: Outcome) -> None:
+        steps, record = self.held[job_id].waiting.steps, self.held[job_id].record
+        self.drop(job_id)
+
+        def report() -> None:
+            self._on_end(record, replace(outcome, steps=steps.outlines()))
+
+        if not steps.unfinished:
+            report()
+            return
+        # First, so that the run's record says what became of each step.
+        task = asyncio.create_task(steps.cancel_unfinished(), context=contextvars.Context())
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+        task.add_done_callback(lambda _: report())
 
     def _count_waiting(self, change: int) -> None:
         self._waiting_for_pipelines += change

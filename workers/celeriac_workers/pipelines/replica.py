@@ -5,21 +5,20 @@ import sys
 
 import uvloop
 
-from celeriac.desk.desk import Desk
-from celeriac.errors import StoreUnavailable
-from celeriac.jobs import Record
-from celeriac.processes import allow_many_connections, calm_collector
-from celeriac.store import keys, leases
-from celeriac.store.connection import AsyncStore
-from celeriac.store.leases import Claim, Outcome
+from celeriac._jobs import Record
+from celeriac._processes import allow_many_connections, calm_collector
+from celeriac._queue.async_connection import AsyncConnection
+from celeriac._queue.consumer import Consumer
+from celeriac._queue.files import FileStore
+from celeriac._queue.producer import Producer
+from celeriac._queue.settlements import Outcome
 from celeriac_workers.pipelines.hosted import HostedPipeline
 from celeriac_workers.pipelines.watch import LoopWatch
+from celeriac_workers.replica.hosted import JOBS_FAILED_AT_ONCE
 from celeriac_workers.replica.link import Assignment, Link, Retire, Watchdog
 from celeriac_workers.replica.memory import is_past_cap
-from celeriac_workers.replica.queue import JOBS_FAILED_AT_ONCE, is_served_elsewhere
 from celeriac_workers.replica.reporter import Reporter
 
-_RETRY_S = 0.1
 # A claim also tells of runs that were canceled, and of work while there is no room.
 _CLAIM_EVERY_S = 0.1
 _MAX_CLAIM = 256
@@ -39,25 +38,24 @@ class PipelineReplica:
         self._assignment = assignment
         self._link = link
         self._reporter = reporter
-        self._store = AsyncStore(assignment.redis_url)
-        self._desk = Desk(self._store)
-        # A connection of their own, since claims wait behind the bell.
-        self._claims = AsyncStore(assignment.redis_url)
+        url, files = assignment.redis_url, FileStore.at(assignment.files_url)
+        self._producer = Producer(url, files)
+        # A connection of its own, since a claim blocks while it waits for work.
+        self._redis = AsyncConnection(url)
+        self._consumer = Consumer(assignment.replica_id, self._redis, files)
         self._may_have_room = asyncio.Event()
         self._has_outcomes = asyncio.Event()
         self._pipeline = HostedPipeline(
             assignment.models[0],
-            self._desk,
+            self._producer,
             reporter.state_changed,
             self._end,
             self._may_have_room.set,
         )
-        self._unsettled: list[Outcome] = []
         self._is_serving = True
-        self._may_have_lost_a_claim = False
 
     async def run(self, watchdog: Watchdog) -> None:
-        pipeline = self._pipeline
+        pipeline, consumer = self._pipeline, self._consumer
         watch = LoopWatch(pipeline.name, pipeline.manifest.timeout_s, watchdog)
         asyncio.get_running_loop().set_task_factory(watch.create_task)
         if cause := self._assignment.unloadable.get(pipeline.name):
@@ -67,30 +65,32 @@ class PipelineReplica:
         self._reporter.started()
         calm_collector()
 
-        async with self._desk.open(), asyncio.TaskGroup() as tasks:
+        async with self._producer.open(), asyncio.TaskGroup() as tasks:
             helpers = [tasks.create_task(duty) for duty in (self._settle(), self._do_chores())]
             more = True
-            while self._is_serving or pipeline.held or self._unsettled:
-                try:
-                    more = await self._take_turn(is_queue_empty=not more)
-                except StoreUnavailable:
-                    self._may_have_lost_a_claim = True
-                    await asyncio.sleep(_RETRY_S)
+            while self._is_serving or consumer.running or consumer.unsettled:
+                more = await self._claim(is_queue_empty=not more)
             for helper in helpers:
                 helper.cancel()
 
-    async def _take_turn(self, is_queue_empty: bool) -> bool:
-        """Says whether messages are left."""
+    async def _claim(self, is_queue_empty: bool) -> bool:
+        """Says whether jobs are left. Nothing else claims, so the room can only grow meanwhile."""
         pipeline = self._pipeline
         self._may_have_room.clear()
-        room, overdraft = self._room()
-        claim = await self._claim(room, overdraft, waits_for_bell=is_queue_empty and room > 0)
+        room, nested_room = self._room()
+        claim = await self._consumer.exchange(
+            pipeline.name,
+            room,
+            len(pipeline.held),
+            nested_room=nested_room,
+            wait_s=_CLAIM_EVERY_S if is_queue_empty and room else 0,
+        )
         for job_id in claim.dropped:
             if record := pipeline.drop(job_id):
                 self._reporter.dropped(record)
-        self._reporter.claimed([record for record, _ in claim.jobs])
-        for record, message in claim.jobs:
-            pipeline.start(record, message, claim.now)
+        self._reporter.claimed([job.record for job in claim.jobs])
+        for job in claim.jobs:
+            pipeline.start(job, self._redis.now())
         is_wanted = claim.more or self._assignment.preload
         if is_wanted and self._is_serving and pipeline.may_load():
             pipeline.load()
@@ -101,54 +101,36 @@ class PipelineReplica:
     def _room(self) -> tuple[int, int]:
         pipeline, replica = self._pipeline, self._assignment.replica_id
         if pipeline.state == "ready":
-            room, overdraft = pipeline.room()
+            room, nested_room = pipeline.room()
+            # Outcomes that Redis has no room for hold new runs back.
+            room = max(0, min(room - self._consumer.unsettled, _MAX_CLAIM))
             # While it retires, it still takes what its own runs may be waiting for.
-            return min(room, _MAX_CLAIM) * self._is_serving, min(overdraft, _MAX_CLAIM)
-        if pipeline.may_load() or is_served_elsewhere(self._desk.fleet, pipeline.name, replica):
+            return room * self._is_serving, min(nested_room, _MAX_CLAIM)
+        if pipeline.may_load() or self._producer.cluster.is_served_elsewhere(
+            pipeline.name, replica
+        ):
             return 0, 0
         return JOBS_FAILED_AT_ONCE * self._is_serving, 0
 
-    async def _claim(self, room: int, overdraft: int, waits_for_bell: bool) -> Claim:
-        """Nothing else claims, so the room can only grow while this waits."""
-        pipeline, replica = self._pipeline, self._assignment.replica_id
-        if self._may_have_lost_a_claim:
-            known = [*pipeline.held, *(outcome.id for outcome in self._unsettled)]
-            await self._claims.run(leases.disown(replica, known))
-            self._may_have_lost_a_claim = False
-        bell = ("BLPOP", keys.BELL_PREFIX + pipeline.name, _CLAIM_EVERY_S)
-        claim = await self._claims.run(
-            leases.exchange(replica, [], pipeline.name, room, len(pipeline.held), overdraft),
-            after=bell if waits_for_bell else None,
-        )
-        for index, (record, _) in enumerate(claim.jobs):
-            if record.stored and not record.stock:
-                message = await self._store.command("GET", keys.message(record.id))
-                claim.jobs[index] = record, message or b""
-        return claim
-
     def _end(self, record: Record, outcome: Outcome) -> None:
-        self._unsettled.append(outcome)
+        ttl_s = None if self._pipeline.manifest.history else self._assignment.result_ttl_s
+        self._consumer.finish(record.id, outcome, ttl_s)
         self._reporter.ended(self._pipeline, [(record, outcome)])
         self._has_outcomes.set()
 
     async def _settle(self) -> None:
         while True:
             await self._has_outcomes.wait()
-            outcomes = self._unsettled[:]
-            try:
-                await self._store.run(leases.settle(self._assignment.replica_id, outcomes))
-            except StoreUnavailable:
-                await asyncio.sleep(_RETRY_S)
-                continue
-            del self._unsettled[: len(outcomes)]
+            self._has_outcomes.clear()
+            await self._consumer.settle(self._producer.redis)
             self._may_have_room.set()
-            if not self._unsettled:
-                self._has_outcomes.clear()
 
     async def _do_chores(self) -> None:
         while True:
             self._reporter.flush()
             if self._link.receive() or (self._is_serving and is_past_cap(self._pipeline)):
                 self._is_serving = False
+            if self._consumer.unsettled:  # Left over from a claim that was settling meanwhile.
+                self._has_outcomes.set()
             self._may_have_room.set()
             await asyncio.sleep(_CLAIM_EVERY_S)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from celeriac.desk.desk import Desk
+from celeriac._queue.producer import Producer
 from celeriac_workers.pipelines.steps import Steps
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Clock:
 class Waiting:
     """The steps that a run is waiting for, as its replica needs to know of them."""
 
-    desk: Desk
+    producer: Producer
     steps: Steps
     clock: Clock
     on_pipelines: Callable[[int], None]
@@ -52,7 +52,7 @@ class Waiting:
     pipelines: int = 0
 
     async def call(self, model: str, input: Any, params: dict[str, Any]) -> Any:
-        spec = self.desk.fleet.specs.get(model)
+        spec = self.producer.cluster.specs.get(model)
         may_be_pipeline = spec is None or spec.runtime == "pipeline"
         self.clock.pause()
         self._add_pipelines(may_be_pipeline)

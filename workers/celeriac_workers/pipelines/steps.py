@@ -4,16 +4,18 @@ import asyncio
 import hashlib
 import math
 from collections import Counter
+from contextlib import suppress
+from contextvars import Context
 from typing import Any
 
 import msgspec
 
-from celeriac import values
-from celeriac.desk.desk import Desk, Replayed
-from celeriac.desk.tickets import Submission
-from celeriac.errors import CeleriacError, JobFailed, RetryLater, UnknownModel
-from celeriac.jobs import LEVELS, Ended, Priority, Record, uuid7
-from celeriac.store.intake import Live
+from celeriac import _values as values
+from celeriac._jobs import LEVELS, Ended, Priority, Record, StepRecord, outline, uuid7
+from celeriac._queue.producer import Producer
+from celeriac._queue.settlements import ABANDONED, CANCELED, Outcome
+from celeriac._queue.submissions import Submission
+from celeriac.errors import CeleriacError, JobFailed, RetryLater, StoreUnavailable, UnknownModel
 
 MAX_DEPTH = 8
 MAX_STEPS = 10_000
@@ -23,14 +25,20 @@ _WAIT_S = 30.0
 
 
 class Steps:
-    def __init__(self, desk: Desk, run: Record) -> None:
-        self._desk = desk
+    def __init__(self, producer: Producer, run: Record) -> None:
+        self._producer = producer
         self._run = run
         self._priority: Priority = next((p for p in LEVELS if LEVELS[p] == run.level), "low")
         self._repeats: Counter[bytes] = Counter()
         self._count = 0
+        self._ended: dict[str, StepRecord] = {}
+        self._canceling: set[asyncio.Task[None]] = set()
+        self.unfinished: set[str] = set()
         self.is_abandoned = False
         """The run has left this replica. Whether its steps go on is no longer decided here."""
+
+    def outlines(self) -> list[StepRecord]:
+        return list(self._ended.values())
 
     async def call(self, model: str, input: Any, params: dict[str, Any]) -> Any:
         self._count += 1
@@ -53,6 +61,9 @@ class Steps:
             raise JobFailed(error.code, f"{where} did not succeed: {error.message}")
         return values.decode(ended.output)
 
+    async def cancel_unfinished(self) -> None:
+        await asyncio.gather(*(self._cancel(job_id, ABANDONED) for job_id in [*self.unfinished]))
+
     def _next_id(self, submission: Submission) -> str:
         """The same after a crash, in whatever order concurrent steps come then."""
         request = msgspec.json.encode(
@@ -65,27 +76,33 @@ class Steps:
 
     async def _outcome(self, job_id: str, submission: Submission) -> Ended | None:
         """Gives None for a step that an earlier attempt canceled, which needs a new id."""
-        desk, is_ours = self._desk, False
+        queued_here: list[Record] = []
+        self.unfinished.add(job_id)
         while True:
-            wake = desk.listener.expect(job_id)
             try:
-                found: Live | Ended | None
-                try:
-                    found = await desk.submit(job_id, submission, listen=True)
-                    is_ours = True
-                except Replayed:
-                    found = await desk.find(job_id, listen=True, parent=self._run.id)
-                if isinstance(found, Live):
-                    found = await desk.wait(found, wake, _WAIT_S)
+                _, found = await self._producer.submit(
+                    job_id, submission, _WAIT_S, queued_here.append
+                )
                 if isinstance(found, Ended):
-                    return found if is_ours or found.record.status != "canceled" else None
+                    self._note(found)
+                    return found if queued_here or found.record.status != "canceled" else None
             except RetryLater:  # Redis is away, or has no room for a large input.
                 await asyncio.sleep(_RETRY_S)
             except UnknownModel as error:
+                self.unfinished.remove(job_id)
                 raise JobFailed("model_error", f"The step {submission.model}: {error}") from None
             except asyncio.CancelledError:
                 if not self.is_abandoned:
-                    desk.cancel(job_id).add_done_callback(lambda sent: sent.exception())
+                    task = asyncio.create_task(self._cancel(job_id, CANCELED), context=Context())
+                    self._canceling.add(task)
+                    task.add_done_callback(self._canceling.discard)
                 raise
-            finally:
-                desk.listener.forget(job_id, wake)
+
+    async def _cancel(self, job_id: str, outcome: Outcome) -> None:
+        with suppress(StoreUnavailable):  # Upkeep then cancels it, once the run has ended.
+            if isinstance(found := await self._producer.cancel(job_id, outcome), Ended):
+                self._note(found)
+
+    def _note(self, step: Ended) -> None:
+        self.unfinished.discard(step.record.id)
+        self._ended[step.record.id] = outline(step.record)

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from celeriac import values
+from celeriac import _values as values
+from celeriac._manifest import Manifest
+from celeriac._processes import die_with_parent
 from celeriac.errors import ConfigError
-from celeriac.manifest import Manifest
-from celeriac.processes import die_with_parent
 from celeriac_workers.planning.advice import Profile
 from celeriac_workers.planning.measure import Order
 from celeriac_workers.planning.profiler import profile

@@ -7,7 +7,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from celeriac.cost import Cost
+from celeriac._cost import Cost
 from celeriac_workers.planning.simulation import Latency, alone, capacity, simulate
 
 MAX_REPLICAS = 1024

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from celeriac import values
+from celeriac import _values as values
+from celeriac._processes import describe_exit, python_command
+from celeriac._repository import ModelEntry, Repository
 from celeriac.errors import ConfigError
-from celeriac.processes import describe_exit, python_command
-from celeriac.repository import ModelEntry, Repository
 from celeriac_workers.planning.advice import Host, Profile
 from celeriac_workers.worker import machine
-from celeriac_workers.worker.placement import device_for, plan_seats, threads_each
+from celeriac_workers.worker.placement import device_for, plan_slots, threads_each
 from celeriac_workers.worker.process import replica_environment
 
 
@@ -34,7 +34,7 @@ def measure(
         raise ConfigError(f"{entry.name} is a pipeline. Plan each of the models that it calls.")
     gpus, cores = machine.visible_gpus(), machine.cores()
     manifests = {name: other.manifest for name, other in repository.models.items()}
-    threads = threads_each(cores, plan_seats(manifests, len(gpus)), manifests)
+    threads = threads_each(cores, plan_slots(manifests, len(gpus)), manifests)
     kind, _, index = device_for(manifest, len(gpus)).partition(":")
     usable = [] if kind == "cpu" else gpus[int(index) : int(index) + 1] if index else gpus
     mask = max(usable, key=lambda gpu: gpu.free_bytes).mask if usable else ""

@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import cycle, islice
 from statistics import fmean, pstdev
 
-from celeriac.cost import Cost
+from celeriac._cost import Cost
+from celeriac._manifest import BatchLimits
 from celeriac.errors import ConfigError
-from celeriac.manifest import BatchLimits
 from celeriac_workers.planning.advice import Profile, batch_sizes
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.replica.outcomes import describe
@@ -19,7 +19,7 @@ from celeriac_workers.runtimes.base import Engine, Failure, Request, Result
 _ENOUGH_S = 3.0
 _MIN_ROUNDS, _MAX_ROUNDS = 2, 50
 # After this long no larger batch is tried, and no further round.
-_PATIENCE_S = 60.0
+_LONGEST_S = 60.0
 
 
 def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> Profile:
@@ -38,9 +38,9 @@ def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> 
     for rounds in range(1, _MAX_ROUNDS + 1):
         for size in sizes:
             timings.run(requests, size)
-            if (elapsed_s := time.perf_counter() - started) > _PATIENCE_S and size > 1:
+            if (elapsed_s := time.perf_counter() - started) > _LONGEST_S and size > 1:
                 break
-        if elapsed_s > _PATIENCE_S or (elapsed_s > _ENOUGH_S and rounds >= _MIN_ROUNDS):
+        if elapsed_s > _LONGEST_S or (elapsed_s > _ENOUGH_S and rounds >= _MIN_ROUNDS):
             break
 
     fixed_s, per_job_s = fit_line(timings.steps)

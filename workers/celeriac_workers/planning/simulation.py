@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from celeriac.cost import Cost
+from celeriac._cost import Cost
 
 _MIN_JOBS, _MAX_JOBS = 5_000, 100_000
 # A run lasts this many times as long as a job in a full batch, so that the queue can settle.

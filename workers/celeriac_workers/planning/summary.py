@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from celeriac.cost import Cost
+from celeriac._cost import Cost
 from celeriac_workers.planning.advice import Advice, Host, Impossible, Profile, contention
 
 # Beyond this many jobs a second for each replica, the model is not what takes the time.

@@ -7,9 +7,9 @@ import socket
 import sys
 from typing import Any
 
-from celeriac.logs import configure_logging
-from celeriac.manifest import Manifest
-from celeriac.processes import die_with_parent
+from celeriac._logs import configure_logging
+from celeriac._manifest import Manifest
+from celeriac._processes import die_with_parent
 from celeriac_workers.replica.link import Assignment, Link, Retire, Watchdog
 from celeriac_workers.replica.loop import Replica
 from celeriac_workers.replica.outcomes import describe

@@ -8,13 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from celeriac import values
-from celeriac.cost import Cost
+from celeriac import _values as values
+from celeriac._cluster import ModelInfo, ModelState
+from celeriac._cost import Cost
+from celeriac._jobs import Record
+from celeriac._manifest import Manifest
+from celeriac._queue.consumer import Claimed
+from celeriac._queue.settlements import Outcome
 from celeriac.errors import CeleriacError, ConfigError
-from celeriac.fleet import ModelInfo, ModelState
-from celeriac.jobs import Record
-from celeriac.manifest import Manifest
-from celeriac.store.leases import Outcome
 from celeriac_workers.replica.link import AssignedModel
 from celeriac_workers.replica.loader import load_model
 from celeriac_workers.replica.metered import Metered, run_to_end
@@ -23,6 +24,8 @@ from celeriac_workers.runtimes.base import Failure, Request, Result
 
 log = logging.getLogger(__name__)
 
+JOBS_FAILED_AT_ONCE = 100
+"""By a replica that can't load a model which no other replica serves."""
 _FIRST_RETRY_S = 2.0
 _LAST_RETRY_S = 60.0
 # A generator's steps are all alike, so a long answer to an example would only delay its start.
@@ -54,8 +57,8 @@ class Hosted:
         self.retry_at = time.monotonic() + for_s
         self._set_state("failed", cause)
 
-    def load_failure(self, job_id: str) -> Outcome:
-        return failed(job_id, "load_failed", f"{self.name} could not be loaded: {self.error}")
+    def load_failure(self) -> Outcome:
+        return failed("load_failed", f"{self.name} could not be loaded: {self.error}")
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -88,7 +91,7 @@ class HostedModel(Hosted):
         self.engine: Metered | None = None
         self.held: dict[str, Record] = {}
         self._unjoined: dict[str, Request] = {}
-        self._with_canvas: set[str] = set()
+        self.is_generator = False
         self._last_cost: Cost | None = None
 
     def info(self) -> ModelInfo:
@@ -103,6 +106,7 @@ class HostedModel(Hosted):
             )
             warm_up(engine, self.manifest)
             self.engine, self.version, self.signature = engine, loaded.version, loaded.signature
+            self.is_generator = engine.continuous
 
     def unload(self) -> None:
         self._last_cost, self.engine = self.info().cost, None
@@ -113,41 +117,39 @@ class HostedModel(Hosted):
             return 0
         return max(0, self.engine.room() - len(self._unjoined))
 
-    def hold(self, record: Record, message: bytes, now: float) -> Outcome | None:
+    def hold(self, job: Claimed, now: float) -> Outcome | None:
         """Take a claimed job. Gives its outcome if it can't run."""
         if self.engine is None:
-            return self.load_failure(record.id)
-        if record.id in self.held:  # Its lease ran out, and this replica got it again.
-            return None
-        opened = open_job(record, message, self.manifest.params, now)
+            return self.load_failure()
+        opened = open_job(job, self.manifest.params, now)
         if isinstance(opened, Outcome):
             return opened
-        self.held[record.id] = record
-        self._unjoined[record.id], has_canvas = opened
-        if has_canvas:
-            self._with_canvas.add(record.id)
+        self.held[opened.id], self._unjoined[opened.id] = job.record, opened
         return None
 
-    def drop(self, job_id: str) -> None:
-        del self.held[job_id]
-        self._with_canvas.discard(job_id)
-        if self._unjoined.pop(job_id, None) is None and self.engine is not None:
+    def drop(self, job_id: str) -> Record | None:
+        record = self.held.pop(job_id, None)
+        if record and self._unjoined.pop(job_id, None) is None and self.engine is not None:
             self.engine.drop(job_id)
+        return record
 
-    def step(self) -> list[tuple[Record, Outcome]]:
+    def step(self) -> tuple[list[tuple[str, Any]], list[tuple[Record, Outcome]]]:
+        """Gives the streamed jobs' new events, and the jobs that have ended."""
         assert self.engine is not None
         results: list[Result] = []
-        if self._unjoined:
-            results += self.engine.join(list(self._unjoined.values()))
-            self._unjoined.clear()
+        events: list[tuple[str, Any]] = []
+        # A generator's room may have shrunk since the claim was sent.
+        if joining := list(self._unjoined)[: self.engine.room() if self.engine else None]:
+            results += self.engine.join([self._unjoined.pop(job_id) for job_id in joining])
         if self.engine:
             results += self.engine.step()
-        ended = [
-            (self.held.pop(r.id), outcome_of(r, self.version, r.id in self._with_canvas))
-            for r in results
-        ]
-        self._with_canvas &= self.held.keys()
-        return ended
+            if self.is_generator and any(record.streamed for record in self.held.values()):
+                events = [
+                    (piece.id, {"text": piece.text, "tokens": piece.tokens})
+                    for piece in self.engine.pieces()
+                    if self.held[piece.id].streamed
+                ]
+        return events, [(self.held.pop(r.id), outcome_of(r, self.version)) for r in results]
 
 
 def example_requests(engine: Metered, manifest: Manifest) -> list[Request]:

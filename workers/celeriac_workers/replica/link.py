@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from celeriac.fleet import ModelInfo
+from celeriac._cluster import ModelInfo
 
 Incoming = TypeVar("Incoming")
 
@@ -25,6 +25,8 @@ class Assignment(msgspec.Struct, tag=True):
 
     replica_id: str
     redis_url: str
+    files_url: str | None
+    result_ttl_s: float
     log_level: str
     log_format: str
     device: str
@@ -52,7 +54,7 @@ class Report(msgspec.Struct, tag=True, omit_defaults=True):
     """Every model to preload has been tried."""
     is_done: bool = False
     """It is exiting on purpose, and holds no job."""
-    last_words: str | None = None
+    fatal_error: str | None = None
 
 
 class Link(Generic[Incoming]):
@@ -112,5 +114,8 @@ class Watchdog:
     def culprit(self) -> str | None:
         return bytes(self._job_id).decode().strip() or None if self._cells[0] else None
 
-    def overrun_timeout_s(self) -> float | None:
-        return self._cells[1] if 0 < self._cells[0] < time.monotonic() else None
+    def overrun_timeout_s(self, counted_from: float) -> float | None:
+        """A call that began before `counted_from` gets its whole time again from then."""
+        ends_at, timeout_s = self._cells
+        is_over = ends_at > 0 and max(ends_at, counted_from + timeout_s) < time.monotonic()
+        return timeout_s if is_over else None

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from celeriac._manifest import TEXT_RUNTIMES, Manifest
 from celeriac.errors import ConfigError
-from celeriac.manifest import TEXT_RUNTIMES, Manifest
 from celeriac_workers import sources
 from celeriac_workers.adapter_sources import fetch_with_adapter
 from celeriac_workers.replica.batcher import Batcher

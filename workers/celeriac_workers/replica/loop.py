@@ -1,19 +1,26 @@
-"""A replica's loop: pick a model's turn, settle and claim, run one step."""
+"""A replica's loop: settle and claim in one round trip, then run one step of a model."""
 
 import time
-from collections import deque
+from collections.abc import Coroutine
+from typing import Any
 
-from celeriac.jobs import Record
-from celeriac.store.leases import Claim, Outcome
-from celeriac_workers.replica.hosted import HostedModel
+from celeriac._jobs import Record
+from celeriac._queue import registry
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.consumer import Claim, Consumer
+from celeriac._queue.files import FileStore
+from celeriac._queue.settlements import Outcome
+from celeriac.errors import StoreUnavailable
+from celeriac_workers.replica.hosted import JOBS_FAILED_AT_ONCE, HostedModel
 from celeriac_workers.replica.link import Assignment, Link, Retire, Watchdog
 from celeriac_workers.replica.memory import Memory, is_past_cap
-from celeriac_workers.replica.queue import JOBS_FAILED_AT_ONCE, Queue
 from celeriac_workers.replica.reporter import Reporter
 
 _IDLE_WAIT_S = 0.2
 _GATHER_POLL_S = 0.002
 _STAND_BACK_S = 1.0
+# Between steps this slow, a nearby Redis gets a moment to answer, so that new jobs join at once.
+_SLOW_STEP_S, _MOMENT_S = 0.05, 0.001
 
 
 class Replica:
@@ -25,28 +32,156 @@ class Replica:
         self._watchdog = watchdog
         self._reporter = reporter
         self._memory = Memory(assignment.memory_budget)
-        self._queue = Queue(assignment.redis_url, assignment.replica_id, self._held_ids)
-        # In order of last use, which is the order of unloading and of listening for bells.
+        self._redis = BlockingConnection(assignment.redis_url)
+        files = FileStore.at(assignment.files_url)
+        self._consumer = Consumer(assignment.replica_id, self._redis, files)
+        # In order of last use, which is the order of unloading and of waking.
         self._models = {
             model.name: HostedModel(model, reporter.state_changed) for model in assignment.models
         }
         self._serving = set(self._models)
-        self._turns: deque[HostedModel] = deque()
         self._standing_back: dict[str, float] = {}
-        self._just_ran: HostedModel | None = None
+        # Models take turns: those whose queue to ask next, and those that hold jobs.
+        self._to_ask: list[HostedModel] = []
+        self._to_step: list[HostedModel] = []
+        self._in_flight: Coroutine[Any, Any, bool] | None = None
+        self._step_s = 0.0
 
     def run(self) -> None:
         self._preload()
-        while self._serving or self._turns:
-            if not self._turns and self._just_ran:
-                self._expect_more(self._just_ran)
-            elif model := self._next_turn():
-                self._take_turn(model)
-            else:
-                self._retry_loads()
+        while self._serving or self._to_step or self._to_ask or self._in_flight:
+            self._exchange()
+            if self._to_step:
+                self._step(self._to_step.pop(0))
             self._reporter.flush()
             for retire in self._link.receive():
                 self._serving -= set(retire.models)
+
+    def _exchange(self) -> None:
+        """A generator's round trip overlaps its next step. Any other model waits for the reply."""
+        if self._in_flight:
+            self._advance(wait_s=0)
+        if not self._in_flight:
+            self._in_flight = self._ask() if self._to_ask else self._wait_for_work()
+            self._advance(wait_s=_MOMENT_S if self._step_s > _SLOW_STEP_S else 0)
+
+    def _advance(self, wait_s: float) -> None:
+        assert self._in_flight
+        is_generating = self._to_step and all(model.is_generator for model in self._to_step)
+        if self._redis.advance(self._in_flight, wait_s if is_generating else None):
+            self._in_flight = None
+
+    async def _ask(self) -> bool:
+        model, started = self._to_ask.pop(0), time.perf_counter()
+        others = [name for name in self._listening() if name != model.name]
+        room, was_idle = await self._room(model), not model.held
+        claim = await self._consumer.exchange(model.name, room, len(model.held), others=others)
+        if model.engine is not None and was_idle and claim.jobs:
+            model.engine.charge(time.perf_counter() - started)
+        await self._take(model, claim)
+        return True
+
+    async def _wait_for_work(self) -> bool:
+        """Sends the wait and a claim for the likeliest model together, which saves a round trip."""
+        if listening := self._listening():
+            model = self._models[listening.pop()]
+            claim = await self._consumer.exchange(
+                model.name, model.room(), 0, others=listening, wait_s=_IDLE_WAIT_S
+            )
+            if claim.more:
+                _add(self._to_ask, model)
+            await self._take(model, claim)
+        else:
+            time.sleep(_IDLE_WAIT_S)
+        if not (self._to_ask or self._to_step):
+            self._retry_loads()
+        return True
+
+    async def _take(self, model: HostedModel, claim: Claim) -> None:
+        self._hold(model, claim)
+        if claim.other:
+            _add(self._to_ask, self._models[claim.other])
+        is_wanted = claim.more and model.name in self._serving
+        if is_wanted and model.may_load():
+            # Its jobs stay queued meanwhile, so a slow or fatal load is not held against them.
+            self._load(model)
+            # Before any other, whose load could unload this one before it has run.
+            self._to_ask = [model, *(other for other in self._to_ask if other is not model)]
+        elif claim.jobs and len(claim.jobs) == len(model.held):
+            await self._gather(model, claim.jobs[0].record.created_at)
+        if model.held and model not in self._to_step:
+            self._to_step.insert(0, model)
+        if model.held or claim.jobs or (is_wanted and model.state == "ready"):
+            _add(self._to_ask, model)
+
+    def _hold(self, model: HostedModel, claim: Claim) -> None:
+        for job_id in claim.dropped:
+            for holder in self._models.values():
+                if record := holder.drop(job_id):
+                    self._reporter.dropped(record)
+        if claim.jobs:
+            self._reporter.claimed([job.record for job in claim.jobs])
+            now = self._redis.now()
+            held = [(job.record, model.hold(job, now)) for job in claim.jobs]
+            self._finish(model, [(record, outcome) for record, outcome in held if outcome])
+
+    async def _gather(self, model: HostedModel, oldest_at: float) -> None:
+        """Let a batch fill until its oldest job has waited `batch.max_wait_s`."""
+        until = min(oldest_at, self._redis.now()) + model.manifest.batch.max_wait_s
+        while (left_s := until - self._redis.now()) > 0 and model.room():
+            await self._redis.sleep(min(left_s, _GATHER_POLL_S))
+            claim = await self._consumer.exchange(model.name, model.room(), len(model.held))
+            self._hold(model, claim)
+
+    def _step(self, model: HostedModel) -> None:
+        if not model.held:  # Its jobs have been dropped.
+            return
+        only_job, started = next(iter(model.held)) if len(model.held) == 1 else "", time.monotonic()
+        self._watchdog.arm(model.manifest.timeout_s, only_job)
+        events, ended = model.step()
+        self._watchdog.disarm()
+        self._step_s = time.monotonic() - started
+        for job_id, event in events:
+            self._consumer.log(job_id, event)
+        self._finish(model, ended)
+        if model.held:
+            self._to_step.append(model)
+        self._models[model.name] = self._models.pop(model.name)
+        if self._serving and is_past_cap(model):
+            self._serving.clear()
+
+    def _finish(self, model: HostedModel, ended: list[tuple[Record, Outcome]]) -> None:
+        if ended:
+            ttl_s = None if model.manifest.history else self._assignment.result_ttl_s
+            for record, outcome in ended:
+                self._consumer.finish(record.id, outcome, ttl_s)
+            self._reporter.ended(model, ended)
+            _add(self._to_ask, model)
+
+    def _listening(self) -> list[str]:
+        """The models to be woken for."""
+        now, asked = time.monotonic(), {model.name for model in self._to_ask}
+        return [
+            name
+            for name in self._models
+            if name in self._serving
+            and name not in asked
+            and self._standing_back.get(name, 0) <= now
+        ]
+
+    async def _room(self, model: HostedModel) -> int:
+        if model.name not in self._serving or model.may_load():
+            return 0
+        if model.state == "ready":
+            return model.room()
+        try:
+            cluster = await registry.read_cluster(self._redis)
+        except StoreUnavailable:
+            return 0
+        if cluster.is_served_elsewhere(model.name, self._assignment.replica_id):
+            self._standing_back[model.name] = time.monotonic() + _STAND_BACK_S
+            return 0
+        return JOBS_FAILED_AT_ONCE
 
     def _preload(self) -> None:
         for name, cause in self._assignment.unloadable.items():
@@ -68,113 +203,7 @@ class Replica:
         self._memory.load(model, self._assignment.device, self._models.values())
         self._models[model.name] = self._models.pop(model.name)
 
-    def _next_turn(self) -> HostedModel | None:
-        """Models with work take turns. One that has none waits for its bell."""
-        if len(self._turns) < len(self._models) and (
-            rung := self._queue.next_bell(self._listening(), 0 if self._turns else _IDLE_WAIT_S)
-        ):
-            return self._models[rung]
-        return self._turns.popleft() if self._turns else None
 
-    def _listening(self) -> list[str]:
-        now, in_turn = time.monotonic(), {model.name for model in self._turns}
-        return [
-            name
-            for name in self._models
-            if name in self._serving
-            and name not in in_turn
-            and self._standing_back.get(name, 0) <= now
-        ]
-
-    def _expect_more(self, model: HostedModel) -> None:
-        """The next bell is likely to be this model's again, so its claim waits behind the bell."""
-        self._just_ran, listening = None, self._listening()
-        if model.name in listening and model.state == "ready":
-            rung, claim = self._queue.claim_at_bell(
-                listening, _IDLE_WAIT_S, model.name, model.room()
-            )
-            if rung and rung != model.name:
-                self._turns.append(self._models[rung])
-            self._run_claimed(model, self._accept(model, claim))
-
-    def _take_turn(self, model: HostedModel) -> None:
-        started = time.perf_counter()
-        claim = self._exchange(model, self._room(model))
-        if model.held and model.engine is not None:
-            model.engine.charge(time.perf_counter() - started)
-        self._run_claimed(model, claim)
-
-    def _run_claimed(self, model: HostedModel, claim: Claim) -> None:
-        if claim.more and model.name in self._serving and model.may_load():
-            # Its jobs stay queued meanwhile, so a slow or fatal load is not held against them.
-            self._load(model)
-            # In the same turn, or the next model's load could unload it before it has run.
-            claim = self._exchange(model, self._room(model))
-        elif claim.jobs and len(claim.jobs) == len(model.held):
-            self._gather(model, waited_s=claim.now - claim.jobs[0][0].created_at)
-
-        if model.held:
-            self._step(model)
-        wants_more = (
-            claim.more
-            and model.name in self._serving
-            and (model.state == "ready" or bool(claim.jobs))
-        )
-        if model.held or self._queue.unsettled or wants_more:
-            self._turns.append(model)
-
-    def _room(self, model: HostedModel) -> int:
-        if model.name not in self._serving or model.may_load():
-            return 0
-        if model.state == "ready":
-            return model.room()
-        if self._queue.is_served_elsewhere(model.name):
-            self._standing_back[model.name] = time.monotonic() + _STAND_BACK_S
-            return 0
-        return JOBS_FAILED_AT_ONCE
-
-    def _exchange(self, model: HostedModel, room: int) -> Claim:
-        return self._accept(model, self._queue.exchange(model.name, room, len(model.held)))
-
-    def _accept(self, model: HostedModel, claim: Claim) -> Claim:
-        for job_id in claim.dropped:
-            self._drop(job_id)
-        if claim.jobs:
-            self._reporter.claimed([record for record, _ in claim.jobs])
-            held = [
-                (record, model.hold(record, message, claim.now)) for record, message in claim.jobs
-            ]
-            self._finish(model, [(record, outcome) for record, outcome in held if outcome])
-        return claim
-
-    def _gather(self, model: HostedModel, waited_s: float) -> None:
-        """Let a batch fill until its oldest job has waited `batch.max_wait_s`."""
-        until = time.monotonic() + model.manifest.batch.max_wait_s - max(0.0, waited_s)
-        while (left_s := until - time.monotonic()) > 0 and model.room():
-            time.sleep(min(left_s, _GATHER_POLL_S))
-            self._exchange(model, model.room())
-
-    def _step(self, model: HostedModel) -> None:
-        only_job = next(iter(model.held)) if len(model.held) == 1 else ""
-        self._watchdog.arm(model.manifest.timeout_s, only_job)
-        ended = model.step()
-        self._watchdog.disarm()
-        self._finish(model, ended)
-        self._just_ran = model
-        self._models[model.name] = self._models.pop(model.name)
-        if self._serving and is_past_cap(model):
-            self._serving.clear()
-
-    def _finish(self, model: HostedModel, ended: list[tuple[Record, Outcome]]) -> None:
-        if ended:
-            self._queue.unsettled += [outcome for _, outcome in ended]
-            self._reporter.ended(model, ended)
-
-    def _drop(self, job_id: str) -> None:
-        for model in self._models.values():
-            if record := model.held.get(job_id):
-                model.drop(job_id)
-                self._reporter.dropped(record)
-
-    def _held_ids(self) -> list[str]:
-        return [job_id for model in self._models.values() for job_id in model.held]
+def _add(turns: list[HostedModel], model: HostedModel) -> None:
+    if model not in turns:
+        turns.append(model)

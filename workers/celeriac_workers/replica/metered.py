@@ -4,8 +4,8 @@ import math
 import time
 from collections.abc import Sequence
 
-from celeriac.cost import Cost, Meter
-from celeriac.jobs import step_limit
+from celeriac._cost import Cost, Meter
+from celeriac._jobs import step_limit
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.runtimes.base import Answer, Engine, Failure, Piece, Request, Result
 

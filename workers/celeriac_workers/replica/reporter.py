@@ -4,8 +4,8 @@ import time
 from collections import Counter
 from typing import Any
 
-from celeriac.jobs import Record
-from celeriac.store.leases import Outcome
+from celeriac._jobs import Record
+from celeriac._queue.settlements import Outcome
 from celeriac_workers import events
 from celeriac_workers.replica.hosted import Hosted
 from celeriac_workers.replica.link import Link, Report
@@ -43,7 +43,7 @@ class Reporter:
         self._link.send(Report(is_done=True))
 
     def dying(self, cause: str) -> None:
-        self._link.send(Report(last_words=cause))
+        self._link.send(Report(fatal_error=cause))
 
     def claimed(self, records: list[Record]) -> None:
         now = time.monotonic()

@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from celeriac._manifest import TEXT_RUNTIMES
+from celeriac._repository import ModelEntry, read_repository
+from celeriac._settings import Settings
 from celeriac.errors import ConfigError
-from celeriac.manifest import TEXT_RUNTIMES
-from celeriac.repository import ModelEntry, read_repository
-from celeriac.settings import Settings
 from celeriac_workers.replica.link import AssignedModel
 from celeriac_workers.sources import fingerprint
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from celeriac.manifest import Manifest
+from celeriac._manifest import Manifest
 
 # Small CPU models, which share processes unless they name a group of their own.
 _SHARING_RUNTIMES = ("sklearn", "mlflow")
@@ -12,8 +12,8 @@ _CPU_RUNTIMES = (*_SHARING_RUNTIMES, "pipeline")
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A place for one replica. Its process may be replaced."""
+class Slot:
+    """One replica of a group, whose process may be replaced."""
 
     group: str
     index: int
@@ -36,21 +36,21 @@ class GpuLoad:
     free_bytes: int = 0
 
 
-def plan_seats(manifests: Mapping[str, Manifest], gpus: int, extra: int = 0) -> dict[Seat, Plan]:
+def plan_slots(manifests: Mapping[str, Manifest], gpus: int, extra: int = 0) -> dict[Slot, Plan]:
     """`extra` replicas are added to each model, or taken from it down to one."""
     groups: dict[str, dict[str, Manifest]] = defaultdict(dict)
     for name, manifest in sorted(manifests.items()):
         groups[_group(name, manifest)][name] = manifest
 
-    seats = {}
+    slots = {}
     for group, members in groups.items():
         counts = {name: max(1, _replicas(m, gpus) + extra) for name, m in members.items()}
         for index in range(max(counts.values())):
             models = tuple(name for name in members if counts[name] > index)
             devices = {device_for(members[name], gpus) for name in models}
-            # The most particular wish wins: cuda:N over cuda over cpu.
-            seats[Seat(group, index)] = Plan(models, max(devices))
-    return seats
+            # The most specific device wins: cuda:N over cuda over cpu.
+            slots[Slot(group, index)] = Plan(models, max(devices))
+    return slots
 
 
 def device_for(manifest: Manifest, gpus: int) -> str:
@@ -65,14 +65,14 @@ def pick_gpu(loads: Sequence[GpuLoad]) -> int:
     return ranks.index(min(ranks))
 
 
-def threads_each(cores: int, seats: Mapping[Seat, Plan], manifests: Mapping[str, Manifest]) -> int:
+def threads_each(cores: int, slots: Mapping[Slot, Plan], manifests: Mapping[str, Manifest]) -> int:
     """Replicas that load nothing until their first job, and pipelines, get no share held back."""
     busy = sum(
         any(
             manifests[name].preload and manifests[name].runtime != "pipeline"
             for name in plan.models
         )
-        for plan in seats.values()
+        for plan in slots.values()
     )
     return max(1, cores // max(busy, 1))
 

@@ -8,11 +8,11 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from celeriac.fleet import ModelInfo, ReplicaInfo
-from celeriac.jobs import JobError
-from celeriac.processes import describe_exit, kill_group, python_command
+from celeriac._cluster import ModelInfo, ReplicaInfo
+from celeriac._jobs import JobError
+from celeriac._processes import describe_exit, kill_group, python_command
 from celeriac_workers.replica.link import Assignment, Link, Report, Retire, Watchdog
-from celeriac_workers.worker.placement import Seat
+from celeriac_workers.worker.placement import Slot
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 # Defaults, so that the worker's own environment can say otherwise.
@@ -33,15 +33,15 @@ class ReplicaProcess:
     def __init__(
         self,
         assignment: Assignment,
-        seat: Seat,
-        edition: object,
+        slot: Slot,
+        revision: object,
         gpu: int | None,
         gpu_mask: str,
         threads: int,
     ) -> None:
         self.id = assignment.replica_id
-        self.seat = seat
-        self.edition = edition
+        self.slot = slot
+        self.revision = revision
         """What it was started to run. When the plan's differs, a successor is due."""
         self.gpu = gpu
         self.models = {
@@ -53,7 +53,7 @@ class ReplicaProcess:
         self.has_started = False
         self.has_served = False
         self.loading: str | None = None
-        self._last_words: str | None = None
+        self._fatal_error: str | None = None
         self._timeout_s: float | None = None
         self._is_done = False
 
@@ -93,7 +93,7 @@ class ReplicaProcess:
             }
             self.has_served |= bool(report.finished)
             self._is_done |= report.is_done
-            self._last_words = report.last_words or self._last_words
+            self._fatal_error = report.fatal_error or self._fatal_error
             for name, info in report.models.items():
                 self.loading = name if info.state == "loading" else None
             if report.has_started:
@@ -109,9 +109,9 @@ class ReplicaProcess:
             self.models = {name: info for name, info in self.models.items() if name not in names}
             self._send(Retire(names))
 
-    def has_exited(self) -> bool:
-        """Also ends a call that has run past its timeout."""
-        if self._timeout_s is None and (timeout_s := self.watchdog.overrun_timeout_s()):
+    def has_exited(self, thawed_at: float) -> bool:
+        """Also ends a call that has run past its timeout since the worker was last frozen."""
+        if self._timeout_s is None and (timeout_s := self.watchdog.overrun_timeout_s(thawed_at)):
             self._timeout_s = timeout_s
             kill_group(self._popen)
         return self._popen.poll() is not None
@@ -133,7 +133,7 @@ class ReplicaProcess:
         # Its exit code can't say so: a model may call os._exit(0).
         if self._is_done:
             return None
-        how = f"broke: {self._last_words}" if self._last_words else describe_exit(code)
+        how = f"broke: {self._fatal_error}" if self._fatal_error else describe_exit(code)
         return JobError("model_crashed", f"The model's process {how}")
 
     def _send(self, message: Assignment | Retire) -> None:

@@ -1,4 +1,4 @@
-"""The thread that runs a worker's crew and speaks for it to Redis."""
+"""The thread that starts, watches and stops a worker's replicas."""
 
 import logging
 import math
@@ -8,20 +8,20 @@ import threading
 import time
 from collections import Counter, deque
 from contextlib import suppress
-from typing import Any
+from typing import Literal
 
+from celeriac._jobs import Record
+from celeriac._queue import lookup
+from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._queue.leases import Exit
+from celeriac._settings import Settings
 from celeriac.errors import ConfigError, StoreUnavailable
-from celeriac.jobs import JobError, Record
-from celeriac.logs import Outage
-from celeriac.settings import Settings
-from celeriac.store import leases, registry
-from celeriac.store.connection import Store
-from celeriac.store.upkeep import Upkeep
 from celeriac_workers import events
 from celeriac_workers.heartbeat import Heartbeat
 from celeriac_workers.worker.catalog import Catalog, read_catalog
-from celeriac_workers.worker.crew import Crew
 from celeriac_workers.worker.process import ReplicaProcess
+from celeriac_workers.worker.renewer import Renewer
+from celeriac_workers.worker.replica_set import ReplicaSet
 
 log = logging.getLogger(__name__)
 
@@ -30,23 +30,27 @@ _RELOAD_EVERY_S = 1.0
 _MAX_UNSENT_EVENTS = 10_000
 # The models that a run waits for may be stopping too. A run that is handed back keeps its steps.
 _PIPELINE_DRAIN_S = 2.0
+# A longer turn of the loop means that the worker was frozen, and its replicas' calls with it.
+_FROZEN_S = 2.0
 
 
 class Supervisor(threading.Thread):
-    """Other threads only set its wishes (`reload`, `resize`, `restart`, `stop`) and read counts."""
+    """Other threads only make requests (`reload`, `resize`, `restart`, `stop`) and read counts."""
 
     def __init__(self, settings: Settings, hostname: str) -> None:
         super().__init__(name="supervisor", daemon=True)
         self.catalog = read_catalog(settings)
-        self.crew = Crew(settings)
+        self.replica_set = ReplicaSet(settings)
         self.finished: Counter[str] = Counter()
         self.events: deque[events.Event] = deque(maxlen=_MAX_UNSENT_EVENTS)
         self._settings = settings
-        self._hostname = hostname
         self._heartbeat = Heartbeat(settings.heartbeat_file)
-        self._store = Store(settings.redis)
-        self._upkeep = Upkeep(self._store)
-        self._outage = Outage(log, "Redis")
+        self._redis = BlockingConnection(settings.redis)
+        self._renewer = Renewer(
+            settings.redis,
+            lambda: [replica.info(hostname) for replica in list(self.replica_set.replicas)],
+            self._note_failure,
+        )
 
         self._extra_replicas = self._restarts = 0
         self._wants_reload = False
@@ -54,19 +58,14 @@ class Supervisor(threading.Thread):
         self._stop_pipelines_by = math.inf
         self._planned: object = None
         self._last_seen = self.catalog
-        self._next_look = self._next_renewal = self._next_tick = 0.0
-
-        # What Redis has yet to be told.
-        self._exits: deque[tuple[str, JobError | None, str | None]] = deque()
-        self._must_register = self._must_announce = True
-        self._removed: set[str] = set()
-        self._signatures: dict[str, Any] = {}
+        self._next_look = self._thawed_at = 0.0
+        self._heard_at = time.monotonic()
 
     def reload(self) -> None:
         self._wants_reload = True
 
     def resize(self, change: int) -> None:
-        fewest = 1 - max((seat.index + 1 for seat in self.crew.seats), default=1)
+        fewest = 1 - max((slot.index + 1 for slot in self.replica_set.slots), default=1)
         self._extra_replicas += max(change, fewest)
 
     def restart(self) -> None:
@@ -80,33 +79,34 @@ class Supervisor(threading.Thread):
 
     def active(self) -> list[tuple[Record, int]]:
         """The jobs that this worker's replicas hold, with their processes' ids."""
-        pids = {replica.id: replica.pid for replica in list(self.crew.replicas)}
+        pids = {replica.id: replica.pid for replica in list(self.replica_set.replicas)}
         with suppress(StoreUnavailable):
-            return [
-                (job, pids[job.replica or ""]) for job in self._store.run(leases.held(list(pids)))
-            ]
+            held = self._redis.run(lookup.held(self._redis, list(pids)))
+            return [(record, pids[replica]) for replica, record, _ in held]
         return []
 
     def run(self) -> None:
         try:
-            while self._stop_by is None or self.crew.replicas:
-                self._follow_wishes()
-                self._must_announce |= self.crew.reconcile()
+            self._register()
+            self._renewer.start()
+            while self._stop_by is None or self.replica_set.replicas:
+                self._apply_requests()
+                if self.replica_set.reconcile():
+                    self._renewer.renew_now(announce=True)
                 self._hear_replicas()
-                self._tell_redis()
-                self._heartbeat.beat(self.crew.is_ready)
+                self._heartbeat.beat(self.replica_set.is_ready)
+            self._renewer.stop()
         except BaseException:
             # Without this thread the worker would look healthy and serve nothing.
             log.exception("The worker's supervisor failed.")
             os._exit(1)
 
-    def _follow_wishes(self) -> None:
+    def _apply_requests(self) -> None:
         now = time.monotonic()
         if self._stop_by is not None:
-            self.crew.plan(Catalog())
-            for replica in self.crew.replicas:
-                entry = self.catalog.entries.get(replica.seat.group)
-                is_pipeline = entry is not None and entry.manifest.runtime == "pipeline"
+            self.replica_set.plan(Catalog())
+            for replica in self.replica_set.replicas:
+                is_pipeline = self._is_pipeline(replica)
                 is_late = now >= self._stop_by or (is_pipeline and now >= self._stop_pipelines_by)
                 if is_late or replica.loading:
                     replica.dismiss()
@@ -114,10 +114,10 @@ class Supervisor(threading.Thread):
         if self._wants_reload or (self._settings.reload and now >= self._next_look):
             self._read_repository()
             self._next_look = now + _RELOAD_EVERY_S
-        wish = (self.catalog, self._extra_replicas, self._restarts)
-        if wish != self._planned:
-            self.crew.plan(*wish)
-            self._planned = wish
+        wanted = (self.catalog, self._extra_replicas, self._restarts)
+        if wanted != self._planned:
+            self.replica_set.plan(*wanted)
+            self._planned = wanted
 
     def _read_repository(self) -> None:
         is_asked, self._wants_reload = self._wants_reload, False
@@ -133,22 +133,27 @@ class Supervisor(threading.Thread):
         # A folder that is still being copied looks different each time.
         is_settled, self._last_seen = seen == self._last_seen, seen
         if (is_asked or is_settled) and seen.assigned != self.catalog.assigned:
-            self._removed = (self._removed | self.catalog.entries.keys()) - seen.entries.keys()
-            self.catalog, self._must_register = seen, True
+            self.catalog = seen
+            self._register()
             log.info("The repository changed. Serving: %s.", ", ".join(seen.entries) or "nothing")
 
     def _hear_replicas(self) -> None:
         poll = select.poll()
-        for replica in self.crew.replicas:
+        for replica in self.replica_set.replicas:
             poll.register(replica.link.socket, select.POLLIN)
-        poll.poll(max(0.0, self._next_tick - time.monotonic()) * 1000)
-        for replica in list(self.crew.replicas):
-            has_exited = replica.has_exited()
+        poll.poll(_TICK_S * 1000)
+        if (now := time.monotonic()) - self._heard_at > _FROZEN_S:
+            self._thawed_at = now
+        self._heard_at = now
+        for replica in list(self.replica_set.replicas):
+            has_exited = replica.has_exited(self._thawed_at)
             while self._hear(replica) and has_exited:
                 pass
             if has_exited:
-                blame = self.crew.remove(replica)
-                self._exits.append((replica.id, blame, replica.watchdog.culprit()))
+                blame = self.replica_set.remove(replica)
+                how: Literal["crashed", "stopped"] = "crashed" if blame else "stopped"
+                culprit, is_pipeline = replica.watchdog.culprit(), self._is_pipeline(replica)
+                self._renewer.release(Exit(replica.id, how, blame, culprit, is_pipeline))
 
     def _hear(self, replica: ReplicaProcess) -> bool:
         before = _outline(replica)
@@ -156,48 +161,26 @@ class Supervisor(threading.Thread):
         for report in reports:
             self.finished.update(report.finished)
             self.events.extend(report.events)
-            self._signatures |= report.signatures
-            self._must_register |= bool(report.signatures)
-            if report.models:
-                self._next_renewal = 0
-        self._must_announce |= bool(reports) and _outline(replica) != before
+            if report.signatures:
+                self._renewer.add_signatures(report.signatures)
+        has_changed = _outline(replica) != before
+        if has_changed or any(report.models for report in reports):
+            self._renewer.renew_now(announce=has_changed)
         return bool(reports)
 
-    def _tell_redis(self) -> None:
-        now = time.monotonic()
-        try:
-            self._release_exited()
-            if self._must_register:
-                specs = [
-                    entry.spec(self._settings.result_ttl_s)
-                    for entry in self.catalog.entries.values()
-                ]
-                self._store.run(registry.register(specs, self._removed, self._signatures))
-                self._must_register, self._removed = False, set()
-            if self._must_announce or now >= self._next_renewal:
-                infos = [replica.info(self._hostname) for replica in self.crew.replicas]
-                self._must_register = not self._store.run(leases.renew(infos, self._must_announce))
-                self._must_announce, self._next_renewal = False, now + leases.RENEW_EVERY_S
-            if now >= self._next_tick:
-                has_more = self._upkeep.tick(list(self.catalog.entries))
-                self._next_tick = (
-                    now if has_more else now + _TICK_S * (1 + len(self.catalog.entries) / 50)
-                )
-            self._outage.end()
-        except StoreUnavailable as error:
-            self._outage.begin(error)
-            self._next_tick = time.monotonic() + 2 * _TICK_S
+    def _register(self) -> None:
+        self._renewer.register([entry.spec() for entry in self.catalog.entries.values()])
 
-    def _release_exited(self) -> None:
-        while self._exits:
-            for record in self._store.run(leases.release(*self._exits[0])):
-                log.error("Job %s kept ending its process.", record.id, extra={"job": record.id})
-                self.events.extend(
-                    [*events.begun(record), events.ended(record, "failed", record.error)]
-                )
-            self._exits.popleft()
+    def _is_pipeline(self, replica: ReplicaProcess) -> bool:
+        entry = self.catalog.entries.get(replica.slot.group)
+        return entry is not None and entry.manifest.runtime == "pipeline"
+
+    def _note_failure(self, record: Record) -> None:
+        cause = record.error.message if record.error else ""
+        log.error("Job %s failed. %s", record.id, cause, extra={"job": record.id})
+        self.events.extend([*events.begun(record), events.ended(record, "failed", record.error)])
 
 
 def _outline(replica: ReplicaProcess) -> list[tuple[str, bool]]:
-    """What gateways should hear of at once. Changes of cost can wait for their next survey."""
+    """What gateways should hear of at once. Changes of cost can wait for their next reading."""
     return [(info.state, info.cost is None) for info in replica.models.values()]

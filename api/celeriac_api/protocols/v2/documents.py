@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from celeriac_api.protocols.cards import TensorSpec
+from celeriac_api.protocols.model_metadata import TensorSpec
 
 MAX_RANK = 16
 MAX_TENSORS = 10_000

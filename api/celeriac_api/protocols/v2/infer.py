@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from celeriac import values
+from celeriac import _values as values
+from celeriac._jobs import Priority, new_job_id
 from celeriac.errors import InvalidRequest
-from celeriac.jobs import Priority, new_job_id
 from celeriac_api.answers import json_response
 from celeriac_api.problems import PlainError
-from celeriac_api.protocols.cards import card_of, with_signature
 from celeriac_api.protocols.described import route
+from celeriac_api.protocols.model_metadata import metadata_of, with_signature
 from celeriac_api.protocols.running import run
 from celeriac_api.protocols.v2.documents import (
     InferenceRequest,
@@ -28,7 +28,7 @@ from celeriac_api.reading import MAX_WAIT_S, parse_json, read_body
 router = APIRouter(tags=["Open Inference"])
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
-_PRIORITIES: dict[int, Priority] = {0: "normal", 1: "high", 2: "normal"}
+_PRIORITIES: dict[int, Priority | None] = {0: None, 1: "high", 2: "normal"}
 _MICROSECONDS = 1_000_000
 _request_decoder = msgspec.json.Decoder(InferenceRequest)
 
@@ -44,8 +44,8 @@ async def infer(request: Request) -> Response:
     """Run a model on tensors, in JSON or binary form."""
     text, binary = _split(await read_body(request), request.headers.get(_JSON_LENGTH))
     name = request.path_params["model"]
-    card = await card_of(request, name, request.path_params.get("version"))
-    listing = card.listing
+    model = await metadata_of(request, name, request.path_params.get("version"))
+    listing = model.listing
 
     asked: InferenceRequest = parse_json(text, _request_decoder)
     options, params = _options_and_params(asked.parameters or {})
@@ -61,8 +61,8 @@ async def infer(request: Request) -> Response:
     deadline_s = min(options.timeout, MAX_WAIT_S * _MICROSECONDS) / _MICROSECONDS or None
     outputs = await run(request, listing.name, plan.works, priority, deadline_s)
 
-    card = await with_signature(request, card)
-    tensors, is_table = answer_tensors(card, plan, list(map(values.decode, outputs)), [*requested])
+    model = await with_signature(request, model)
+    tensors, is_table = answer_tensors(model, plan, list(map(values.decode, outputs)), [*requested])
     is_mlserver = listing.runtime in MLSERVER_RUNTIMES
     written = [
         _written(tensor, requested.get(tensor.name, options.binary_data_output), is_mlserver)
@@ -70,7 +70,7 @@ async def infer(request: Request) -> Response:
     ]
     answer = InferenceResponse(
         model_name=name,
-        model_version=card.version,
+        model_version=model.version,
         id=new_job_id() if asked.id is None else asked.id,
         parameters={"content_type": "pd"} if is_table and is_mlserver else {},
         outputs=[output for output, _ in written],
@@ -102,12 +102,12 @@ def _requested_outputs(asked: InferenceRequest, options: Options) -> dict[str, b
     """Whether each is wanted in binary form."""
     requested = {}
     for output in asked.outputs or ():
-        wishes = output.parameters or OutputParameters()
-        if wishes.classification or wishes.shared_memory_region:
+        parameters = output.parameters or OutputParameters()
+        if parameters.classification or parameters.shared_memory_region:
             raise InvalidRequest(
                 "The classification and shared memory extensions are not supported."
             )
-        is_binary = wishes.binary_data
+        is_binary = parameters.binary_data
         requested[output.name] = options.binary_data_output if is_binary is None else is_binary
     return requested
 

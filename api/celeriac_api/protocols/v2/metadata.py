@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from celeriac.fleet import Fleet
+from celeriac._cluster import Cluster
 from celeriac_api.answers import json_response
 from celeriac_api.gateway import gateway_of
 from celeriac_api.problems import PlainError
-from celeriac_api.protocols.cards import Card, TensorSpec, card_of
 from celeriac_api.protocols.described import route
+from celeriac_api.protocols.model_metadata import RegisteredModel, TensorSpec, metadata_of
 from celeriac_api.protocols.running import NotReady
 from celeriac_api.protocols.v2.documents import (
     IndexEntry,
@@ -60,8 +60,10 @@ async def server_ready(request: Request) -> Response:
 
 @_for_each_version("/ready", dict[str, Any])
 async def model_ready(request: Request) -> Response:
-    card = await _card(request)
-    entry = _entry(await gateway_of(request).desk.survey(), card, request.path_params["model"])
+    model = await _requested_model(request)
+    entry = _entry(
+        await gateway_of(request).producer.read_cluster(), model, request.path_params["model"]
+    )
     if entry.state != "READY":
         raise NotReady(f"{entry.name} is not ready: {entry.reason}")
     return json_response({"name": entry.name, "ready": True})
@@ -70,29 +72,29 @@ async def model_ready(request: Request) -> Response:
 @_for_each_version("", ModelMetadata)
 async def model_metadata(request: Request) -> Response:
     """A tabular model lists its tensors once it has loaded."""
-    card = await _card(request)
+    model = await _requested_model(request)
     return json_response(
         ModelMetadata(
             name=request.path_params["model"],
-            versions=list(card.versions),
-            platform=card.listing.runtime,
-            inputs=_declared_inputs(card),
-            outputs=declared_outputs(card),
+            versions=list(model.versions),
+            platform=model.listing.runtime,
+            inputs=_declared_inputs(model),
+            outputs=declared_outputs(model),
         )
     )
 
 
 @_for_each_version("/config", ModelConfig)
 async def model_config(request: Request) -> Response:
-    card = await _card(request)
+    model = await _requested_model(request)
     return json_response(
         ModelConfig(
             name=request.path_params["model"],
-            platform=card.listing.runtime,
-            backend=card.listing.runtime,
+            platform=model.listing.runtime,
+            backend=model.listing.runtime,
             max_batch_size=0,
-            input=list(map(_as_config, _declared_inputs(card))),
-            output=list(map(_as_config, declared_outputs(card))),
+            input=list(map(_as_config, _declared_inputs(model))),
+            output=list(map(_as_config, declared_outputs(model))),
         )
     )
 
@@ -109,39 +111,41 @@ async def repository_index(request: Request) -> Response:
     return json_response([entry for entry in entries if entry.state == "READY" or not asked.ready])
 
 
-async def _card(request: Request) -> Card:
-    return await card_of(request, request.path_params["model"], request.path_params.get("version"))
+async def _requested_model(request: Request) -> RegisteredModel:
+    return await metadata_of(
+        request, request.path_params["model"], request.path_params.get("version")
+    )
 
 
 async def _index(request: Request) -> list[IndexEntry]:
-    fleet = await gateway_of(request).desk.survey()
-    cards = {name: await card_of(request, name) for name in sorted(fleet.specs)}
+    cluster = await gateway_of(request).producer.read_cluster()
+    models = {name: await metadata_of(request, name) for name in sorted(cluster.specs)}
     listed_as = {
         served_as: name
-        for name, card in cards.items()
-        for served_as in card.versions.values()
+        for name, model in models.items()
+        for served_as in model.versions.values()
         if served_as != name
     }
-    return [_entry(fleet, card, listed_as.get(name, name)) for name, card in cards.items()]
+    return [_entry(cluster, model, listed_as.get(name, name)) for name, model in models.items()]
 
 
-def _entry(fleet: Fleet, card: Card, name: str) -> IndexEntry:
-    infos = [replica.models[card.listing.name] for replica in fleet.replicas(card.listing.name)]
+def _entry(cluster: Cluster, model: RegisteredModel, name: str) -> IndexEntry:
+    infos = [replica.models[model.listing.name] for replica in cluster.replicas(model.listing.name)]
     # A model that loads on demand can answer, whether it was never needed or was unloaded.
     if any(
         info.state == "ready"
-        or (info.state != "failed" and (info.version or not card.listing.preload))
+        or (info.state != "failed" and (info.version or not model.listing.preload))
         for info in infos
     ):
-        return IndexEntry(name, card.version, "READY", "")
+        return IndexEntry(name, model.version, "READY", "")
     if any(info.state != "failed" for info in infos):
-        return IndexEntry(name, card.version, "LOADING", "It is loading.")
+        return IndexEntry(name, model.version, "LOADING", "It is loading.")
     reason = (infos[0].error or "It failed to load.") if infos else "No worker serves it."
-    return IndexEntry(name, card.version, "UNAVAILABLE", reason)
+    return IndexEntry(name, model.version, "UNAVAILABLE", reason)
 
 
-def _declared_inputs(card: Card) -> list[TensorSpec]:
-    return card.signature.inputs if card.signature else []
+def _declared_inputs(model: RegisteredModel) -> list[TensorSpec]:
+    return model.signature.inputs if model.signature else []
 
 
 def _as_config(spec: TensorSpec) -> TensorConfig:

@@ -10,7 +10,7 @@ from itertools import accumulate, chain
 from operator import mul
 from typing import Any
 
-from celeriac import values
+from celeriac import _values as values
 from celeriac.errors import InvalidRequest, TooLarge
 from celeriac_api.protocols.v2.documents import InputParameters, RequestInput
 from celeriac_api.reading import MAX_JSON_CONTAINERS

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from celeriac._repository import Listing
 from celeriac.errors import InvalidRequest, TooLarge
-from celeriac.repository import Listing
-from celeriac_api.protocols.cards import CUSTOM, TABULAR, Card, TensorSpec
+from celeriac_api.protocols.model_metadata import CUSTOM, TABULAR, RegisteredModel, TensorSpec
 from celeriac_api.protocols.running import Work, job_each
 from celeriac_api.protocols.v2.tensors import Tensor, tensor_of
 from celeriac_api.reading import MAX_BODY_BYTES
@@ -63,15 +63,15 @@ def plan_jobs(
 
 
 def answer_tensors(
-    card: Card, plan: Plan, outputs: list[Any], requested: Sequence[str]
+    model: RegisteredModel, plan: Plan, outputs: list[Any], requested: Sequence[str]
 ) -> tuple[list[Tensor], bool]:
     """Also tells whether the tensors are the columns of a table."""
-    runtime = card.listing.runtime
-    declared = {spec.name: spec.datatype for spec in declared_outputs(card)}
+    runtime = model.listing.runtime
+    declared = {spec.name: spec.datatype for spec in declared_outputs(model)}
     output = outputs if plan.is_split else outputs[0]
     is_table = runtime != "sklearn" and _is_table(output)
     if runtime == "sklearn":
-        method = plan.works[0].params.get("method") or card.listing.method
+        method = plan.works[0].params.get("method") or model.listing.method
         default = method or next(iter(declared), _METHODS[0])
         named = dict(zip(requested or [default], map(_as_matrix, outputs), strict=True))
     elif is_table:
@@ -93,10 +93,10 @@ def answer_tensors(
     return tensors, is_table
 
 
-def declared_outputs(card: Card) -> list[TensorSpec]:
+def declared_outputs(model: RegisteredModel) -> list[TensorSpec]:
     return [
-        TensorSpec(spec.name, spec.datatype, _as_answered(spec.shape, card.listing.runtime))
-        for spec in (card.signature.outputs if card.signature else ())
+        TensorSpec(spec.name, spec.datatype, _as_answered(spec.shape, model.listing.runtime))
+        for spec in (model.signature.outputs if model.signature else ())
     ]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from celeriac.adapters import ADAPTER_CONFIG, is_adapter, read_config
+from celeriac._adapters import ADAPTER_CONFIG, is_adapter, read_config
 from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.base import is_out_of_memory
 

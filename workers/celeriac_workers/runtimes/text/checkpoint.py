@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from celeriac.adapters import is_adapter
+from celeriac._adapters import is_adapter
 from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.base import Setup
 from celeriac_workers.runtimes.text.adapters import Adapter, without_adapter

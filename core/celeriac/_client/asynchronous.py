@@ -1,0 +1,87 @@
+"""The client for asyncio."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from typing import Any, Self
+
+from celeriac._client.calls import Calls, Params, output_of
+from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapper
+from celeriac._client.window import in_order
+from celeriac._jobs import Priority
+
+
+class AsyncJob(JobView):
+    """`Job`, for asyncio."""
+
+    async def result(self, timeout_s: float | None = None) -> Any:
+        return await self._result(timeout_s)
+
+    async def refresh(self) -> None:
+        await self._refresh()
+
+    async def cancel(self) -> bool:
+        return await self._cancel()
+
+
+class AsyncClient:
+    """`Client`, for asyncio. Use it in `async with`, or await `close`."""
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, retry_s: float = RETRY_S
+    ) -> None:
+        self._calls = Calls(url, api_key, retry_s)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._calls.connection.close()
+
+    async def predict(
+        self,
+        model: str,
+        input: Any,
+        params: Params = None,
+        *,
+        priority: Priority = "normal",
+        deadline_s: float | None = None,
+        timeout_s: float | None = None,
+    ) -> Any:
+        return output_of(
+            await self._calls.run(model, input, params, priority, deadline_s, timeout_s)
+        )
+
+    async def submit(
+        self,
+        model: str,
+        input: Any,
+        params: Params = None,
+        *,
+        priority: Priority = "normal",
+        deadline_s: float | None = None,
+        webhook: str | None = None,
+        idempotency_key: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> AsyncJob:
+        document = await self._calls.submit(
+            model, input, params, priority, deadline_s, webhook, idempotency_key, metadata=metadata
+        )
+        return AsyncJob(self._calls, document)
+
+    async def job(self, job_id: str) -> AsyncJob:
+        return AsyncJob(self._calls, await self._calls.get(job_id))
+
+    def map(
+        self,
+        model: str,
+        inputs: Iterable[Any] | AsyncIterable[Any],
+        params: Params = None,
+        *,
+        priority: Priority = "normal",
+        concurrency: int = CONCURRENCY,
+        return_exceptions: bool = False,
+    ) -> AsyncGenerator[Any, None]:
+        predict = mapper(self._calls, model, inputs, params, priority, return_exceptions)
+        return in_order(predict, inputs, concurrency)

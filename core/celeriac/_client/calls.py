@@ -1,0 +1,183 @@
+"""What both clients and the command line do with jobs."""
+
+import asyncio
+import math
+import re
+import time
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+from celeriac import _values as values
+from celeriac._client.connection import Connection
+from celeriac._client.errors import GatewayUnreachable, WaitTimeout
+from celeriac._client.retries import RetryPolicy
+from celeriac._jobs import Job, Priority
+from celeriac.errors import (
+    InvalidRequest,
+    JobFailed,
+    StoreUnavailable,
+    UnknownJob,
+    UnknownModel,
+)
+
+Params = Mapping[str, Any] | None
+
+# Under the 30 s after which many proxies cut a silent request.
+_LONG_POLL_S = 25
+_SHORTEST_POLL_S = 0.1
+_SEGMENT = re.compile(r"(?!\.\.?$)[!-.0-~]{1,128}")
+
+
+class Calls:
+    def __init__(self, url: str | None, api_key: str | None, retry_s: float) -> None:
+        self.connection = Connection(url, api_key)
+        self.policy = RetryPolicy(retry_s)
+
+    async def submit(
+        self,
+        model: str,
+        input: Any,
+        params: Params = None,
+        priority: Priority = "normal",
+        deadline_s: float | None = None,
+        webhook: str | None = None,
+        idempotency_key: str | None = None,
+        timeout_s: float | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Job:
+        body = _body(input, params, priority, deadline_s, webhook, metadata)
+        policy = self._policy_for(timeout_s, deadline_s)
+        return await self._post(model, body, idempotency_key, policy, wait_s=0)
+
+    async def run(
+        self,
+        model: str,
+        input: Any,
+        params: Params,
+        priority: Priority,
+        deadline_s: float | None,
+        timeout_s: float | None,
+    ) -> Job:
+        """Submit a job and wait for its end."""
+        body = _body(input, params, priority, deadline_s)
+        policy = self._policy_for(timeout_s, deadline_s)
+        job = await self._post(model, body, None, policy, _LONG_POLL_S)
+        return await self._follow(job, policy)
+
+    async def run_in_bulk(
+        self,
+        model: str,
+        input: Any,
+        params: Params,
+        priority: Priority,
+        idempotency_key: str | None = None,
+        wait: bool = True,
+    ) -> Job:
+        """Like `run`, but it waits for room in the queue for as long as that takes."""
+        policy = replace(self.policy, refusals="outwait")
+        body = _body(input, params, priority)
+        job = await self._post(model, body, idempotency_key, policy, _LONG_POLL_S if wait else 0)
+        return await self._follow(job, policy) if wait else job
+
+    async def wait(self, job: Job, timeout_s: float | None = None) -> Job:
+        return await self._follow(job, self._policy_for(timeout_s))
+
+    async def get(self, job_id: str) -> Job:
+        return await self.connection.request("GET", job_path(job_id), Job, self.policy)
+
+    async def cancel(self, job_id: str) -> Job:
+        path = job_path(job_id) + "/cancel"
+        return await self.connection.request("POST", path, Job, self.policy)
+
+    def _policy_for(self, timeout_s: float | None, deadline_s: float | None = None) -> RetryPolicy:
+        until = math.inf if timeout_s is None else time.monotonic() + timeout_s
+        policy = replace(self.policy, until=until)
+        if deadline_s is None:
+            return policy
+        # The gateway counts a deadline from when it accepts the job, so every pause before that
+        # would be added to it. The caller can do better with a refusal: shed the work, or degrade.
+        return replace(policy, retry_s=min(policy.retry_s, deadline_s), refusals="raise")
+
+    async def _post(
+        self, model: str, body: bytes, key: str | None, policy: RetryPolicy, wait_s: float
+    ) -> Job:
+        if key is not None and not re.fullmatch(r"[ -~]+", key):
+            raise InvalidRequest("An idempotency key must be printable ASCII, and not empty.")
+        # The key makes it safe to send this again when the answer was lost.
+        headers = {"Idempotency-Key": key or uuid.uuid4().hex}
+        path = model_path(model) + ("/predict" if wait_s else "/jobs")
+        return await self.connection.request(
+            "POST", path, Job, policy, body=body, headers=headers, wait_s=wait_s
+        )
+
+    async def _follow(self, job: Job, policy: RetryPolicy) -> Job:
+        while not job.finished_at:
+            asked_at = time.monotonic()
+            try:
+                job = await self.connection.request(
+                    "GET", job_path(job.id), Job, policy, wait_s=_LONG_POLL_S
+                )
+            except (GatewayUnreachable, StoreUnavailable) as error:
+                if time.monotonic() + error.retry_after_s >= policy.until:
+                    raise _timed_out(job) from error
+                error.add_note(f"Job {job.id} was accepted, and can be looked up later.")
+                raise
+            if not job.finished_at:
+                if time.monotonic() >= policy.until:
+                    raise _timed_out(job)
+                # A gateway that is shutting down answers every wait at once.
+                await asyncio.sleep(asked_at + _SHORTEST_POLL_S - time.monotonic())
+        return job
+
+
+def output_of(job: Job) -> Any:
+    """The output of a job that has ended."""
+    if job.error:
+        error = JobFailed(job.error.code, job.error.message)
+        error.add_note(f"The job's id is {job.id}.")
+        raise error
+    return values.decode(job.output)
+
+
+def model_path(model: str) -> str:
+    if not _SEGMENT.fullmatch(model):
+        raise UnknownModel(model)
+    return "/v1/models/" + quote(model)
+
+
+def job_path(job_id: str) -> str:
+    if not _SEGMENT.fullmatch(job_id):
+        raise UnknownJob(job_id)
+    return "/v1/jobs/" + quote(job_id)
+
+
+def _body(
+    input: Any,
+    params: Params,
+    priority: Priority,
+    deadline_s: float | None = None,
+    webhook: str | None = None,
+    metadata: Mapping[str, Any] | None = None,
+) -> bytes:
+    request = {
+        "input": input,
+        "params": dict(params or {}),
+        "priority": priority,
+        "deadline_s": deadline_s,
+        "webhook": webhook,
+    }
+    if metadata is not None:  # A gateway from before this member would refuse a null.
+        request["metadata"] = dict(metadata)
+    try:
+        return values.encode(request)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The job can't be written as JSON: {error}") from None
+
+
+def _timed_out(job: Job) -> WaitTimeout:
+    error = WaitTimeout(f"Job {job.id} was still {job.status} when the wait ran out. It goes on.")
+    error.job_id = job.id
+    return error

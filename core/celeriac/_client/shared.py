@@ -1,0 +1,82 @@
+"""What the two clients have in common."""
+
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import Any
+
+from celeriac import _values as values
+from celeriac._client.calls import Calls, Params, output_of
+from celeriac._jobs import Job, JobError, Priority, Status, Timings, Usage
+from celeriac.errors import InvalidInput, InvalidRequest, JobFailed, TooLarge
+
+RETRY_S = 30
+CONCURRENCY = 64
+
+INPUT_FAULTS = (InvalidInput, InvalidRequest, TooLarge)
+"""Errors that keep one input from becoming a job, and say nothing about the next."""
+
+
+class JobView:
+    """A job's document, as of the last call on it."""
+
+    id: str
+    model: str
+    status: Status
+    error: JobError | None
+    attempts: int
+    position: int | None
+    eta_s: float | None
+    created_at: datetime
+    finished_at: datetime | None
+    timings: Timings
+    batch_size: int | None
+    model_version: str | None
+    warnings: list[str]
+    usage: Usage | None
+    caller: str | None
+    metadata: dict[str, Any] | None
+
+    def __init__(self, calls: Calls, document: Job) -> None:
+        self._calls = calls
+        self._see(document)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} on {self.model}: {self.status}>"
+
+    @property
+    def output(self) -> Any:
+        """None unless the job has succeeded."""
+        return values.decode(self._document.output)
+
+    def _see(self, document: Job) -> None:
+        self._document = document
+        vars(self).update({name: getattr(document, name) for name in JobView.__annotations__})
+
+    async def _result(self, timeout_s: float | None) -> Any:
+        self._see(await self._calls.wait(self._document, timeout_s))
+        return output_of(self._document)
+
+    async def _refresh(self) -> None:
+        self._see(await self._calls.get(self.id))
+
+    async def _cancel(self) -> bool:
+        self._see(await self._calls.cancel(self.id))
+        return self.status == "canceled"
+
+
+def mapper(
+    calls: Calls, model: str, inputs: object, params: Params, priority: Priority, keep_errors: bool
+) -> Callable[[Any], Awaitable[Any]]:
+    """The call that `map` makes for each of `inputs`."""
+    if isinstance(inputs, str | bytes | dict):
+        raise TypeError(f"map takes many inputs, and this is one {type(inputs).__name__}")
+
+    async def predict(input: Any) -> Any:
+        try:
+            return output_of(await calls.run_in_bulk(model, input, params, priority))
+        except (JobFailed, *INPUT_FAULTS) as error:
+            if keep_errors:
+                return error
+            raise
+
+    return predict

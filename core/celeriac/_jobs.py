@@ -1,0 +1,240 @@
+"""A job as Redis records it, and as callers see it."""
+
+import os
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import msgspec
+
+Status = Literal["queued", "running", "succeeded", "failed", "canceled", "expired"]
+Priority = Literal["high", "normal", "low"]
+
+LEVELS: dict[Priority, int] = {"high": 1, "normal": 2, "low": 3}
+"""Which of kombu's four lists a priority uses. Only stock clients reach the fourth."""
+
+NULL = msgspec.Raw(b"null")
+
+
+class JobError(msgspec.Struct):
+    code: str
+    message: str
+
+
+class Usage(msgspec.Struct):
+    """The tokens that a model read and generated for a job."""
+
+    input_tokens: int
+    output_tokens: int
+
+
+class StepRecord(msgspec.Struct, omit_defaults=True):
+    """What a pipeline's record keeps of one of its steps."""
+
+    id: str
+    model: str
+    status: Status
+    created_at: float
+    started_at: float | None = None
+    finished_at: float | None = None
+
+
+class Record(msgspec.Struct, omit_defaults=True):
+    """A job's state, in Redis and in history. Times are Unix seconds on Redis's clock."""
+
+    id: str
+    model: str
+    level: int
+    size: int
+    """The bytes of its payload: its input and params."""
+    status: Status = "queued"
+    created_at: float = 0
+    deadline_at: float | None = None
+    started_at: float | None = None
+    finished_at: float | None = None
+    step_limit: int | None = None
+    """The most tokens that a generator may produce for it, if that is known."""
+    caller: str | None = None
+    """The name of the API key that it came with."""
+    weight: int = 1
+    metadata: str | None = None
+    """The caller's own JSON object."""
+    webhook: str | None = None
+    reply_to: str | None = None
+    """The listener of the process that queued it and waits for it."""
+    streamed: bool = False
+    """It keeps a log of events."""
+
+    stock: bool = False
+    """A stock Celery client sent it."""
+    revoked: bool = False
+    """That client revoked it before any replica had seen it."""
+    stored: bool = False
+    """Its payload is under a key of its own."""
+    input_file: str | None = None
+    """Its payload is in the file store."""
+    takes_file: bool = False
+    """Its output may go there too."""
+    output_file: str | None = None
+    output_size: int = 0
+
+    parent: str | None = None
+    """The pipeline's job that it is a step of."""
+    depth: int = 0
+    nested: bool = False
+    """It is a step that is a run of a pipeline itself."""
+    steps: list[StepRecord] | None = None
+
+    attempts: int = 0
+    strikes: int = 0
+    """The processes that it ended while it ran alone."""
+    losses: int = 0
+    """The workers that were lost while they held it."""
+    suspect: bool = False
+    """It may be what ends processes, so it is claimed alone."""
+
+    batch_size: int | None = None
+    model_version: str | None = None
+    warnings: list[str] = []
+    usage: Usage | None = None
+    error: JobError | None = None
+
+    @property
+    def deadline_s(self) -> float | None:
+        return self.deadline_at and round(self.deadline_at - self.created_at, 6)
+
+
+class Ended(msgspec.Struct):
+    """A job in a final state."""
+
+    record: Record
+    output: msgspec.Raw = NULL
+
+
+class Timings(msgspec.Struct):
+    queued_s: float | None
+    run_s: float | None
+
+
+class Step(msgspec.Struct):
+    """A job that a pipeline's run has called for."""
+
+    id: str
+    model: str
+    status: Status
+    created_at: datetime
+    timings: Timings
+
+
+class Job(msgspec.Struct):
+    """A job, in any state."""
+
+    id: str
+    model: str
+    status: Status
+    output: msgspec.Raw
+    error: JobError | None
+    attempts: int
+    position: int | None
+    eta_s: float | None
+    created_at: datetime
+    finished_at: datetime | None
+    timings: Timings
+    batch_size: int | None
+    model_version: str | None
+    warnings: list[str]
+    # The defaults let a client read the jobs of a gateway from before these members.
+    usage: Usage | None = None
+    caller: str | None = None
+    metadata: dict[str, Any] | None = None
+    steps: list[Step] | msgspec.UnsetType = msgspec.UNSET
+
+
+class _Entry(msgspec.Struct):
+    result: msgspec.Raw = NULL
+    celeriac: Record | None = None
+
+
+decode_record = msgspec.json.Decoder(Record).decode
+_decode_entry = msgspec.json.Decoder(_Entry).decode
+
+
+def decode_entry(entry: bytes) -> Ended | None:
+    """Read an entry of Celery's result backend. Gives None for one that is not a job's."""
+    try:
+        decoded = _decode_entry(entry)
+    except msgspec.DecodeError:
+        return None
+    if decoded.celeriac is None:
+        return None
+    return Ended(decoded.celeriac, NULL if decoded.celeriac.error else decoded.result)
+
+
+def document(
+    record: Record,
+    output: msgspec.Raw = NULL,
+    position: int | None = None,
+    eta_s: float | None = None,
+) -> Job:
+    return Job(
+        id=record.id,
+        model=record.model,
+        status=record.status,
+        output=output,
+        error=record.error,
+        attempts=record.attempts,
+        position=position,
+        eta_s=None if eta_s is None else round(eta_s, 4),
+        created_at=datetime.fromtimestamp(record.created_at, UTC),
+        finished_at=datetime.fromtimestamp(record.finished_at, UTC) if record.finished_at else None,
+        timings=timings(record),
+        batch_size=record.batch_size,
+        model_version=record.model_version,
+        warnings=record.warnings,
+        usage=record.usage,
+        caller=record.caller,
+        metadata=msgspec.json.decode(record.metadata) if record.metadata else None,
+        steps=_steps(record.steps) if record.steps else msgspec.UNSET,
+    )
+
+
+def outline(step: Record) -> StepRecord:
+    return StepRecord(
+        step.id, step.model, step.status, step.created_at, step.started_at, step.finished_at
+    )
+
+
+def _steps(steps: list[StepRecord]) -> list[Step]:
+    return [
+        Step(s.id, s.model, s.status, datetime.fromtimestamp(s.created_at, UTC), timings(s))
+        for s in sorted(steps, key=lambda step: (step.created_at, step.id))
+    ]
+
+
+def timings(record: Record | StepRecord) -> Timings:
+    return Timings(
+        queued_s=_span(record.created_at, record.started_at or record.finished_at),
+        run_s=_span(record.started_at, record.finished_at),
+    )
+
+
+def _span(start: float | None, end: float | None) -> float | None:
+    return None if start is None or end is None else max(0.0, round(end - start, 4))
+
+
+def new_job_id() -> str:
+    """A UUIDv7 with sub-millisecond time, so that one process's ids sort as they were made."""
+    milliseconds, nanoseconds = divmod(time.time_ns(), 1_000_000)
+    return uuid7(milliseconds, nanoseconds * 4096 // 1_000_000, os.urandom(8))
+
+
+def uuid7(milliseconds: int, sequence: int, noise: bytes) -> str:
+    digits = f"{milliseconds:012x}7{sequence:03x}{int.from_bytes(noise) >> 2 | 1 << 63:016x}"
+    return f"{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:]}"
+
+
+def step_limit(params: Mapping[str, Any]) -> int | None:
+    """The most decode steps that these params allow, if they say."""
+    limit = params.get("max_new_tokens", params.get("max_length"))
+    return limit if type(limit) is int and 0 < limit < 2**20 else None

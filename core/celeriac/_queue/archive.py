@@ -1,0 +1,59 @@
+"""The log of outcomes that the keeper copies to SQL."""
+
+from dataclasses import dataclass, field
+
+from celeriac._jobs import Ended, decode_entry
+from celeriac._queue import keys
+from celeriac._queue.connection import PART_BYTES, Connection
+from celeriac._queue.lookup import CHUNK
+from celeriac._queue.settlements import SMALL_ENTRY_BYTES
+
+_MAX_BYTES_AT_ONCE = 2 * PART_BYTES
+
+
+@dataclass
+class Unarchived:
+    ids: list[str] = field(default_factory=list)
+    jobs: list[tuple[Ended, bytes | None]] = field(default_factory=list)
+    """Those that no Celery client has forgotten, each with its payload if it failed."""
+    failed: list[str] = field(default_factory=list)
+
+
+async def unarchived(redis: Connection) -> Unarchived:
+    """The oldest outcomes in the log."""
+    ids: list[str] = []
+    entry_bytes = 0
+    for item in await redis.command("LRANGE", keys.OUTCOMES, 0, CHUNK - 1):
+        job_id, _, size = item.decode().partition(" ")
+        entry_bytes += int(size or SMALL_ENTRY_BYTES)
+        if ids and entry_bytes > _MAX_BYTES_AT_ONCE:
+            break
+        ids.append(job_id)
+    names = [keys.RESULT + job_id for job_id in ids]
+    # Only a job that comes alone can be past the bound.
+    if len(ids) > 1:
+        entries = await redis.command("MGET", *names)
+    else:
+        entries = [await redis.download(name) for name in names]
+    batch, payload_bytes = Unarchived(), 0
+    for job_id, entry in zip(ids, entries, strict=True):
+        job, payload = decode_entry(entry) if entry else None, None
+        batch.ids.append(job_id)
+        if job is None or job.record.status == "failed":
+            batch.failed.append(job_id)
+            payload = await redis.download(keys.PAYLOAD + job_id)
+        if job:
+            batch.jobs.append((job, payload))
+        if payload and (payload_bytes := payload_bytes + len(payload)) > _MAX_BYTES_AT_ONCE:
+            break
+    return batch
+
+
+async def mark_archived(redis: Connection, batch: Unarchived, result_ttl_s: float) -> bool:
+    """Gives whether there is more to do at once."""
+    ids, count = " ".join(batch.ids), len(batch.ids)
+    return bool(
+        await redis.script(
+            "mark_archived", ids=ids, count=count, failed=batch.failed, ttl_s=result_ttl_s
+        )
+    )

@@ -1,0 +1,112 @@
+"""The file store: a folder or an S3 prefix, for what is too large for Redis.
+
+A file lies under its owner, the name of an API key. Its own name starts with its job's id, and the
+keeper deletes it once no job refers to it.
+"""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+from celeriac.errors import ConfigError, StoreUnavailable
+
+MAX_OUTPUT_IN_REDIS_BYTES = 16 * 2**20
+"""High, because a Celery client can read only what is in Redis."""
+
+_READ_BYTES = 2**20
+_ANONYMOUS = "-"  # No key's name starts so.
+_NAME = re.compile(r"[0-9a-f-]{36}\.[0-9a-f]{16}")
+
+
+class FileStore:
+    """Its calls block. They raise FileNotFoundError for a missing file, or StoreUnavailable."""
+
+    def __init__(self, url: str) -> None:
+        self._is_local = not url.startswith("s3://")
+        self._root = url.removeprefix("s3://").rstrip("/")
+
+    @classmethod
+    def at(cls, url: str | None) -> "FileStore | None":
+        store = cls(url) if url else None
+        if store and not store._is_local:
+            store._storage  # noqa: B018 - A missing library should stop a role as it starts.
+        return store
+
+    def write(self, owner: str | None, job_id: str, chunks: Iterable[bytes]) -> str:
+        """Gives the file's name. It is new each time, so a late writer can't change a result."""
+        name = f"{job_id}.{secrets.token_hex(8)}"
+        path = self._path(owner, name)
+        with _reaching_store(missing_is_outage=True), self._storage.open(path, "wb") as file:
+            for chunk in chunks:
+                file.write(chunk)
+            if self._is_local:
+                file.flush()
+                os.fsync(file.fileno())
+        return name
+
+    def read(self, owner: str | None, name: str) -> Iterator[bytes]:
+        with (
+            _reaching_store(),
+            self._storage.open(self._path(owner, name), block_size=4 * _READ_BYTES) as file,
+        ):
+            while chunk := file.read(_READ_BYTES):
+                yield chunk
+
+    def read_whole(self, owner: str | None, name: str) -> bytes:
+        return b"".join(self.read(owner, name))
+
+    def age_s(self, owner: str | None, name: str) -> float | None:
+        """None if there is no such file."""
+        with suppress(FileNotFoundError), _reaching_store():
+            return time.time() - float(self._storage.modified(self._path(owner, name)).timestamp())
+        return None
+
+    def delete(self, owner: str | None, name: str) -> None:
+        """What can't be deleted now is left to the keeper's next round."""
+        with suppress(FileNotFoundError, StoreUnavailable), _reaching_store():
+            self._storage.rm_file(self._path(owner, name))
+
+    def list(self) -> list[tuple[str | None, str]]:
+        """Each file's owner and name. Others' files in the same place are left out."""
+        with _reaching_store(missing_is_outage=True):
+            paths = [path.split("/")[-2:] for path in self._storage.find(f"{self._root}/jobs")]
+        return [
+            (None if owner == _ANONYMOUS else owner, name)
+            for owner, name in paths
+            if _NAME.fullmatch(name)
+        ]
+
+    def _path(self, owner: str | None, name: str) -> str:
+        return f"{self._root}/jobs/{owner or _ANONYMOUS}/{name}"
+
+    @cached_property
+    def _storage(self) -> Any:
+        import fsspec
+
+        if self._is_local:
+            return fsspec.filesystem("file", auto_mkdir=True)
+        try:
+            return fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
+        except ImportError as error:
+            raise ConfigError(
+                "CELERIAC_FILES_URL needs the S3 library: pip install '.[s3]'"
+            ) from error
+
+
+def job_of(name: str) -> str:
+    return name.partition(".")[0]
+
+
+@contextmanager
+def _reaching_store(missing_is_outage: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # S3's libraries have many kinds of their own.
+        if isinstance(error, FileNotFoundError) and not missing_is_outage:
+            raise
+        raise StoreUnavailable("The file store") from error

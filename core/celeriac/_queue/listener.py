@@ -1,0 +1,79 @@
+"""A process's one subscription, which wakes all of its waiters."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import closing
+
+from celeriac._jobs import Ended, decode_entry
+from celeriac._logs import Outage
+from celeriac._queue import keys
+from celeriac._queue.async_connection import AsyncConnection
+from celeriac.errors import StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+Waiter = asyncio.Future[Ended | None]
+"""Gives the job's outcome, or None to have the job read again."""
+
+_RECONNECT_S = 0.1
+_PING_EVERY_S = 3.0
+_CLUSTER_CHANGED = keys.CLUSTER_CHANGED.encode()
+
+
+def resolve(waiter: Waiter, ended: Ended | None = None) -> None:
+    if not waiter.done():
+        waiter.set_result(ended)
+
+
+class Listener:
+    def __init__(self, url: str, on_cluster_change: Callable[[], None]) -> None:
+        self.name = secrets.token_hex(6)
+        self._redis = AsyncConnection(url, self._on_message)
+        self._on_cluster_change = on_cluster_change
+        self._waiters: dict[str, list[Waiter]] = {}
+
+    def expect(self, job_id: str) -> Waiter:
+        """Call it before the job can end, and `forget` the waiter afterwards."""
+        waiter: Waiter = asyncio.get_running_loop().create_future()
+        self._waiters.setdefault(job_id, []).append(waiter)
+        return waiter
+
+    def forget(self, job_id: str, waiter: Waiter) -> None:
+        waiters = self._waiters[job_id]
+        waiters.remove(waiter)
+        if not waiters:
+            del self._waiters[job_id]
+
+    def resolve_all(self) -> None:
+        for waiters in self._waiters.values():
+            for waiter in waiters:
+                resolve(waiter)
+
+    async def run(self) -> None:
+        outage = Outage(log, "Redis")
+        while True:
+            try:
+                with closing(self._redis) as redis:
+                    await redis.send(
+                        ("SUBSCRIBE", _CLUSTER_CHANGED), ("SUBSCRIBE", keys.LISTENER + self.name)
+                    )
+                    outage.end()
+                    # Outcomes that were published while there was no subscription woke nobody.
+                    self.resolve_all()
+                    closed = redis.closed()
+                    while not (await asyncio.wait([closed], timeout=_PING_EVERY_S))[0]:
+                        await redis.command("PING")
+            except StoreUnavailable as error:
+                outage.begin(error)
+            await asyncio.sleep(_RECONNECT_S)
+
+    def _on_message(self, channel: bytes, data: bytes) -> None:
+        if channel == _CLUSTER_CHANGED:
+            self._on_cluster_change()
+            return
+        for line in data.split(b"\n"):
+            job_id, _, entry = line.partition(b" ")
+            for waiter in self._waiters.get(job_id.decode(), ()):
+                resolve(waiter, decode_entry(entry) if entry else None)

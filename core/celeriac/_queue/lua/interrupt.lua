@@ -1,0 +1,23 @@
+-- Ends jobs in whatever state they are, behind the back of a replica that may be running them.
+-- args: jobs = [Settlement]; blobs: their entries
+-- Returns how many had not ended yet.
+
+local ended = 0
+for i, settlement in ipairs(args.jobs) do
+  local blob = call('GET', key.job(settlement.id))
+  if blob then
+    local job = split(blob)
+    local replica = holder_of(job)
+    if replica then
+      stop_running(job, replica)
+      local epoch, dropped = unpack(call('HMGET', key.lease(replica), 'epoch', 'dropped'))
+      if epoch then call('HSET', key.lease(replica), 'dropped', (dropped or '') .. ' ' .. job.id) end
+    elseif call('ZREM', key.deferred, job.id) == 0 then
+      local tag = take_out(job)
+      if tag and job.caller then refund(job, tag) end
+    end
+    finish(settlement, blobs[i + 1], call('HGET', key.listeners, job.id))
+    ended = ended + 1
+  end
+end
+return ended

@@ -1,0 +1,170 @@
+-- A job's one way to a final state. Python writes the result entry: see settlements.py.
+
+-- A longer entry is announced by its id alone, to spare the listeners' output buffers.
+local MAX_NOTIFY_BYTES = 16384
+local EVENTS_TTL_S = 600
+local MEMORY_LIMIT = 0.9
+local NONE = {}
+
+-- With an empty entry, the listeners read the job for themselves.
+local function notify(id, entry, reply_to, listeners)
+  if not (reply_to or listeners) then return end
+  local line = id .. ' ' .. (#entry <= MAX_NOTIFY_BYTES and entry or '')
+  if reply_to then write('PUBLISH', key.listener(reply_to), line) end
+  if not listeners then return end
+  for name in listeners:gmatch('%S+') do write('PUBLISH', key.listener(name), line) end
+end
+
+-- Whether large outputs must wait. They do only while something will free memory.
+local function is_full()
+  return not has_memory_for(0, MEMORY_LIMIT)
+    and call('EXISTS', key.outcomes, key.archived, key.transient) > 0
+end
+
+-- The replica that holds a job, and its token.
+local function holder_of(job)
+  for replica in pairs(batches_of(job.model)) do
+    local token = call('HGET', key.held(replica), job.id)
+    if token then return replica, token end
+  end
+end
+
+local function stop_running(job, replica)
+  write('HDEL', key.held(replica), job.id)
+  local batches = batches_of(job.model, true)
+  batches[replica][1] = batches[replica][1] - 1
+  if batches[replica][1] == 0 then batches[replica] = nil end
+end
+
+-- Ends the run's record of its steps. Those that are still live are left to expire at once.
+local function close_steps(runs)
+  flush()
+  for _, id in ipairs(runs) do
+    local steps = call('HGETALL', key.steps(id))
+    if steps[1] then write('UNLINK', false, key.steps(id)) end
+    for i = 1, #steps, 2 do
+      if steps[i + 1] == '' then write('ZADD', key.expiring, '0', steps[i]) end
+      write('UNLINK', false, key.step_result(steps[i]))
+    end
+  end
+end
+
+local function set_lifetimes(jobs)
+  flush()
+  for _, job in ipairs(jobs) do call('PEXPIRE', key.result(job.id), job.ttl_ms) end
+  call('SET', key.transient, '1', 'PX', jobs[1].ttl_ms)
+end
+
+local function payload_of(id)
+  local _, _, payload = split(call('GET', key.job(id)))
+  return payload
+end
+
+local function store_entry(name, job, entry)
+  memory.used = memory.used + #entry
+  if not job.upload then return write('MSET', false, name, entry) end
+  call('COPY', key.upload(job.upload), name, 'REPLACE')
+  call('PERSIST', name)
+end
+
+local function post(outbox, job, entry)
+  store_entry(key.outbox_entry(outbox, job.id), job, entry)
+  write('ZADD', key.due(outbox), integer(now), job.id)
+end
+
+-- `job` is a Settlement.
+local function finish(job, entry, listeners)
+  local id, result = job.id, key.result(job.id)
+  store_entry(result, job, entry)
+  if job.ttl_ms then
+    table.insert(gathered(key.transient, set_lifetimes), job)
+  else
+    write('RPUSH', key.outcomes, job.large_size and id .. ' ' .. job.large_size or id)
+  end
+  write('RPUSH', key.samples, job.sample)
+
+  if not job.upload then
+    call('PUBLISH', result, entry) -- As a stock worker does, for `AsyncResult.get`.
+  elseif call('PUBSUB', 'NUMSUB', result)[2] > 0 then
+    call('PUBLISH', result, call('GET', result))
+  end
+  notify(id, entry, job.reply_to, listeners)
+  if listeners then write('HDEL', key.listeners, id) end
+
+  if job.webhook then post('webhooks', job, entry) end
+  if job.continues then
+    post('continuations', job, entry)
+    flush()
+    call('APPEND', key.outbox_entry('continuations', id),
+      '\n' .. (call('GET', key.payload(id)) or payload_of(id)))
+  end
+  if job.parent and call('EXISTS', key.steps(job.parent)) == 1 then
+    write('HSET', key.steps(job.parent), id, job.outline)
+    store_entry(key.step_result(id), job, entry)
+  end
+  if job.may_have_steps then table.insert(gathered('runs', close_steps), id) end
+  if job.deadline_level or job.parent then write('ZREM', key.expiring, id) end
+  if job.deadline_level then
+    write('ZREM', key.slack(job.model, job.deadline_level), id)
+    write('ZREM', key.tolerances(job.model), id)
+  end
+  if job.streamed then call('EXPIRE', key.events(id), EVENTS_TTL_S) end
+
+  if job.failed and not job.stored then write('MSET', false, key.payload(id), payload_of(id)) end
+  if job.stored and not job.failed then write('UNLINK', false, key.payload(id)) end
+  if job.upload then write('UNLINK', false, key.upload(job.upload)) end
+  write('UNLINK', false, key.job(id))
+end
+
+-- Gives a job a new record, and a place at the front of its queue now or at `until_at`.
+local function requeue(job, record)
+  write('MSET', false, key.job(job.id), record .. payload_of(job.id))
+  if job.until_at then return write('ZADD', key.deferred, job.until_at, job.id) end
+  put_in_front(cmsgpack.unpack(record))
+  flush() -- The same call may go on to claim it.
+end
+
+local function tokens_and_listeners(replica, jobs)
+  local ids = {}
+  for i, job in ipairs(jobs) do ids[i] = job.id end
+  local are_any_polled = call('EXISTS', key.listeners) == 1
+  return get_all(ids, key.held(replica)), are_any_polled and get_all(ids, key.listeners) or NONE
+end
+
+-- Appends to jobs' logs, and skips what a repeated call has appended before. Gives the jobs that
+-- the replica no longer holds.
+local function append_events(replica, logs)
+  local lost, tokens, listeners = {}, tokens_and_listeners(replica, logs)
+  for i, log in ipairs(logs) do
+    local known = tokens[i] == log.token and call('LLEN', key.events(log.id)) - log.offset
+    if known and known >= 0 then
+      for n = known + 1, #log.events do write('RPUSH', key.events(log.id), log.events[n]) end
+      notify(log.id, '', log.reply_to, listeners[i])
+    else
+      table.insert(lost, log.id)
+    end
+  end
+  flush()
+  return lost
+end
+
+-- Applies what a replica has done under its lease. A job whose token differs has ended or has been
+-- claimed again, and its late outcome is dropped. Gives nil if the outcomes must be sent again.
+local function settle(replica, jobs, logs, are_large)
+  local last = jobs[#jobs]
+  if are_large and is_full() then return end
+  if last and last.upload and call('EXISTS', key.upload(last.upload)) == 0 then return end
+  local lost = logs and append_events(replica, logs) or NONE
+  if not last then return lost end
+  local tokens, listeners = tokens_and_listeners(replica, jobs)
+  for i, job in ipairs(jobs) do
+    if tokens[i] == job.token then
+      stop_running(job, replica)
+      if job.sample then finish(job, blobs[i + 1], listeners[i]) else requeue(job, blobs[i + 1]) end
+    elseif job.upload then
+      write('UNLINK', false, key.upload(job.upload))
+    end
+  end
+  if args.busy then write('RPUSH', key.samples, args.busy) end
+  return lost
+end

@@ -1,0 +1,114 @@
+"""The history of ended jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from sqlalchemy import delete, func, select, tuple_
+from sqlalchemy.dialects import postgresql, sqlite
+
+from celeriac._cursors import make_cursor, read_cursor
+from celeriac._jobs import Ended, decode_record
+from celeriac._sql.database import Database
+from celeriac._sql.tables import jobs
+
+# What a row and its index entries take beyond their JSON, roughly.
+_ROW_OVERHEAD_BYTES = 250
+_MAX_INTEGER = 2**31 - 1
+_ROWS_PER_DELETE = 5000
+_MAX_PAGE_BYTES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Page:
+    jobs: list[Ended]
+    next: str | None
+
+
+class History:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def add(self, ended: Sequence[tuple[Ended, bytes | None]]) -> None:
+        """Archive jobs, each with its payload if it failed. A job that is there already stays."""
+        insert = (sqlite if self._database.is_sqlite else postgresql).insert(jobs)
+        with self._database.transaction() as connection:
+            connection.execute(insert.on_conflict_do_nothing(), [_row(*pair) for pair in ended])
+
+    def get(self, job_id: str) -> Ended | None:
+        with self._database.transaction() as connection:
+            row = connection.execute(
+                select(jobs.c.record, jobs.c.output).where(jobs.c.id == job_id)
+            ).first()
+        return _ended(row) if row else None
+
+    def message(self, job_id: str) -> bytes | None:
+        with self._database.transaction() as connection:
+            message: bytes | None = connection.scalar(
+                select(jobs.c.message).where(jobs.c.id == job_id)
+            )
+        return message
+
+    def page(self, model: str, status: str, caller: str | None, cursor: str, limit: int) -> Page:
+        """Newest first. A page is cut short where its outputs are large."""
+        order = (jobs.c.finished_at, jobs.c.id)
+        query = select(*order, jobs.c.size).order_by(*(column.desc() for column in order))
+        filters = {"model": model, "status": status, "caller": caller}
+        query = query.filter_by(**{column: value for column, value in filters.items() if value})
+        if cursor:
+            query = query.where(tuple_(*order) < read_cursor(cursor, tuple[float, str]))
+        with self._database.transaction() as connection:
+            found = connection.execute(query.limit(limit + 1)).all()
+            ids, size = [], 0
+            for row in found[:limit]:
+                if size < _MAX_PAGE_BYTES:
+                    ids.append(row.id)
+                    size += row.size
+            bodies = select(jobs.c.record, jobs.c.output).where(jobs.c.id.in_(ids))
+            rows = connection.execute(bodies.order_by(*(column.desc() for column in order))).all()
+        last = found[len(ids) - 1] if len(found) > len(ids) else None
+        return Page(
+            [_ended(row) for row in rows],
+            make_cursor((last.finished_at, last.id)) if last else None,
+        )
+
+    def trim(self, ended_before: float, max_bytes: int) -> None:
+        """Delete the oldest jobs until none is too old and the rest fit, a little at a time."""
+        with self._database.transaction() as connection:
+            excess = int(connection.scalar(select(func.sum(jobs.c.size))) or 0) - max_bytes
+        oldest = select(jobs.c.id, jobs.c.finished_at, jobs.c.size).order_by(
+            jobs.c.finished_at, jobs.c.id
+        )
+        while True:
+            with self._database.transaction() as connection:
+                doomed = []
+                for row in connection.execute(oldest.limit(_ROWS_PER_DELETE)).all():
+                    if excess > 0 or row.finished_at < ended_before:
+                        doomed.append(row.id)
+                        excess -= row.size
+                connection.execute(delete(jobs).where(jobs.c.id.in_(doomed)))
+            if len(doomed) < _ROWS_PER_DELETE:
+                return
+
+
+def _row(job: Ended, message: bytes | None) -> dict[str, Any]:
+    record, output = msgspec.json.encode(job.record), bytes(job.output)
+    # Its files count too, so that the limit on history bounds the file store.
+    kept_input = job.record.size if job.record.input_file and job.record.status == "failed" else 0
+    size = len(record) + len(output) + len(message or b"") + kept_input + job.record.output_size
+    return {
+        "id": job.record.id,
+        "model": job.record.model,
+        "caller": job.record.caller,
+        "status": job.record.status,
+        "finished_at": job.record.finished_at,
+        "record": record,
+        "output": output,
+        "message": message,
+        "size": min(_ROW_OVERHEAD_BYTES + size, _MAX_INTEGER),
+    }
+
+
+def _ended(row: Any) -> Ended:
+    return Ended(decode_record(row.record), msgspec.Raw(row.output))
