@@ -1,4 +1,7 @@
-"""The examples under load: a small ONNX model, a conditional chain, and a slow feature fetch."""
+"""The examples under load: a conditional chain, and a slow feature fetch.
+
+`job_path` has their targets for speed, as ratios to the last release.
+"""
 
 import os
 import random
@@ -39,15 +42,6 @@ def serve_triage(stack, **variables):
     return serve
 
 
-def single(report, stack, scale):
-    port = serve_triage(stack).api.port
-    requests = requests_of("screen", [{"x": [row]} for row in FEATURES])
-    runs = [load.open_loop(port, requests, [(RATE, 15 * scale)], seed) for seed in range(3)]
-    report_failures(report, [reply for run in runs for reply in run])
-    tails = [p99_ms(run) for run in runs]
-    report.target("one ONNX model, p99 in ms", spread(tails), statistics.median(tails) < 8)
-
-
 def conditional(report, stack, scale):
     seconds = 600 * scale
     # Results must start to expire well within the run, so their time is a tenth of the default.
@@ -68,7 +62,7 @@ def conditional(report, stack, scale):
     second = sum(b'"detail"' in reply.body for reply in replies) / len(replies)
     report.figure("runs that called the second model", f"{second:.2%}")
     report.figure("p50 in ms", f"{1000 * statistics.median(r.latency_s for r in replies):.1f}")
-    report.target("p99 in ms", f"{p99_ms(replies):.1f}", p99_ms(replies) < 20)
+    report.figure("p99 in ms", f"{p99_ms(replies):.1f}")
     for index, name in enumerate(["PSS of all processes", "Redis's memory"]):
         early, late = (
             statistics.mean(s[index] for s in part) for part in (samples[8:12], samples[-4:])
@@ -93,7 +87,7 @@ def stopped(report, stack, scale):
     for seed in range(3):
         before = load.open_loop(api.port, requests, phases, seed)
         os.kill(second, signal.SIGSTOP)
-        after = load.open_loop(api.port, requests, phases, seed, patience_s=5)
+        after = load.open_loop(api.port, requests, phases, seed, timeout_s=5)
         os.kill(second, signal.SIGCONT)
         needs_second = {reply.number for reply in before if b'"detail"' in reply.body}
         running.append([reply for reply in before if reply.number not in needs_second])
@@ -102,8 +96,7 @@ def stopped(report, stack, scale):
     report_failures(report, [reply for run in halted for reply in run])
     running, halted = ([p99_ms(run) for run in runs] for runs in (running, halted))
     figure = f"{spread(halted)} ms, against {spread(running)} with it running"
-    is_met = statistics.median(halted) < 20
-    report.target("p99 of the others with the second model stopped", figure, is_met)
+    report.figure("p99 of the others with the second model stopped", figure)
 
 
 def fetch(report, stack, scale):
@@ -122,8 +115,7 @@ def fetch(report, stack, scale):
         return [load.throughput(run) for run in runs]
 
     measured = rates(one)
-    is_met = statistics.median(measured) >= 700
-    report.target("req/s at 200 clients, a fetch and one model", spread(measured, 0), is_met)
+    report.figure("req/s at 200 clients, a fetch and one model", spread(measured, 0))
     report.figure("req/s at 200 clients, a fetch and three models", spread(rates(three), 0))
 
     # Well under capacity, or the queue's own wait would hide what the stall adds.
@@ -143,5 +135,5 @@ def fetch(report, stack, scale):
 
 
 if __name__ == "__main__":
-    cases = (single, conditional, lighter, stopped, fetch)
+    cases = (conditional, lighter, stopped, fetch)
     run_cases(__doc__, {case.__name__: case for case in cases})
