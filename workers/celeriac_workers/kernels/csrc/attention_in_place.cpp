@@ -8,11 +8,6 @@ constexpr Size VALUE_VECTORS_AT_ONCE = 4;
 // Slots are scattered, so the CPU can't guess the next one.
 constexpr Size PREFETCHED_KEYS = 12;
 
-void prefetch(const float* from, Size count) {
-  constexpr Size FLOATS_PER_LINE = CACHE_LINE_BYTES / sizeof(float);
-  for (Size i = 0; i < count; i += FLOATS_PER_LINE) __builtin_prefetch(from + i);
-}
-
 inline void store_dot_products(const float* query, const float* const (&keys)[KEYS_AT_ONCE],
                                Size size, float scale, float* to) {
   Vec sums[KEYS_AT_ONCE] = {};

@@ -94,7 +94,7 @@ inline void finish_row(const Linear& layer, Size panel, const Vec* sums, float r
 
 template <Format FORMAT>
 void multiply_panel(const Linear& layer, const Block& block, Size panel, bool adds, float* out) {
-  const Size words = layer.depth * LANES;
+  const Size words = layer.depth * LANES, columns = outputs_per_panel(layer);
   const Vec* weights = layer.panels + panel * words * PANEL_VECTORS;
   // With few rows the time goes in reading weights, so a panel's tiles fetch the next between them.
   const char* next = reinterpret_cast<const char*>(weights + words * PANEL_VECTORS);
@@ -105,6 +105,10 @@ void multiply_panel(const Linear& layer, const Block& block, Size panel, bool ad
     const Size count = std::min(block.rows_per_tile, block.rows - first);
     const Vec* rows = block.packed + tile * tile_vectors(layer);
     const Prefetch ahead = {next + tile * stride * words, stride};
+    // The outputs lie a whole row apart, which the CPU's own prefetching doesn't follow.
+    for (Size row = first; row < first + count; row++) {
+      prefetch(out + row * layer.outputs + panel * columns, columns);
+    }
     Vec sums[std::max(TILE_ROWS, INT16_TILE_ROWS)][PANEL_VECTORS];
     if constexpr (FORMAT == Format::INT16) {
       multiply_int16(count, rows, weights, layer.depth, ahead, sums);
@@ -119,7 +123,8 @@ void multiply_panel(const Linear& layer, const Block& block, Size panel, bool ad
 }
 
 void multiply_block(const Linear& layer, const Block& block, bool adds, float* out) {
-  const auto multiply = layer.steps ? multiply_panel<Format::INT16> : multiply_panel<Format::FLOAT32>;
+  const auto multiply =
+      layer.steps ? multiply_panel<Format::INT16> : multiply_panel<Format::FLOAT32>;
   const Size panels = divide_up(layer.outputs, outputs_per_panel(layer));
 #pragma omp parallel
   {

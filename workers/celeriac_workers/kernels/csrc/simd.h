@@ -44,6 +44,11 @@ inline void store(float* to, Vec values, Size count) {
   }
 }
 
+inline void prefetch(const float* from, Size count) {
+  constexpr Size FLOATS_PER_LINE = CACHE_LINE_BYTES / sizeof(float);
+  for (Size i = 0; i < count; i += FLOATS_PER_LINE) __builtin_prefetch(from + i);
+}
+
 // Working memory that keeps its largest size, so that calls seldom allocate.
 class Scratch {
  public:
