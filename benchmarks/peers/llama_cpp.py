@@ -48,6 +48,7 @@ def server():
         if not shutil.which("cmake"):
             sys.exit("llama-server needs cmake and a C++ compiler. Install them, and try again.")
         print(f"Building llama-server in {build}", flush=True)
+        _keep_amx_configuration(sources() / "ggml" / "src" / "ggml-cpu" / "amx" / "mmq.cpp")
         target = ["--target", "llama-server", "--parallel", str(psutil.cpu_count())]
         for arguments in (
             ["-S", sources(), "-B", build, *_CMAKE_OPTIONS],
@@ -55,6 +56,12 @@ def server():
         ):
             subprocess.run(["cmake", *arguments], check=True, stdout=subprocess.DEVNULL)
     return program
+
+
+def _keep_amx_configuration(file):
+    """GCC 12 takes most of its stores for dead ones, and Q8_0 then crashes on a CPU with AMX."""
+    load, barrier = "_tile_loadconfig(&tc);", 'asm volatile("" : : "r"(&tc) : "memory"); '
+    file.write_text(file.read_text().replace(barrier, "").replace(load, barrier + load))
 
 
 def command(models, port, precision, options):
