@@ -150,7 +150,7 @@ def measure(folder, model_name, args):
     save_checkpoint(folder, args.device, config, model_class)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = model_class.from_pretrained(folder, dtype=torch.bfloat16).to(args.device)
-    variants = {"eager": {"cuda_graphs": False}} | ({"graphs": {}} if args.device == "cuda" else {})
+    variants = {"eager": {}} | ({"graphs": {"cuda_graphs": True}} if args.device == "cuda" else {})
     engines = {
         name: runtime.load(Setup(folder, args.device, "bfloat16", args.batch_size, options))
         for name, options in variants.items()

@@ -11,6 +11,7 @@ from tests.runtimes.tiny_checkpoints import FAMILIES, FUSED_DECODERS, save_gener
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 LENGTHS = [70, 9, 5, 40, 12, 7, 33, 20]
+GRAPHS = {"cuda_graphs": True}
 JOBS = [
     (sentence(3 + 12 * seed, seed), exactly(length, num_beams=beams))
     for beams in (1, 4)
@@ -25,7 +26,7 @@ def folder(request, tmp_path_factory):
 
 def with_graphs(folder, dtype, caplog):
     caplog.set_level(logging.INFO, "celeriac_workers")
-    engine = load(folder, "cuda", dtype)
+    engine = load(folder, "cuda", dtype, options=GRAPHS)
     assert "run as CUDA graphs" in caplog.text
     return engine
 
@@ -47,7 +48,7 @@ def test_graphs_serve_the_default_dtype(folder, caplog):
 def test_graphs_that_fail_their_check_at_load_give_way_to_eager_steps(folder, caplog, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
 
-    engine = load(folder, "cuda", "float32")
+    engine = load(folder, "cuda", "float32", options=GRAPHS)
 
     assert "graphs are off, and decode steps run eagerly: its output differs" in caplog.text
     assert_matches_stock(engine, Stock(folder, device="cuda"), JOBS[1:3])

@@ -44,7 +44,7 @@ def folder(request, tmp_path_factory):
 
 def test_float32_matches_generate_with_jobs_joining_mid_run(folder, caplog):
     caplog.set_level(logging.INFO, "celeriac_workers")
-    engine = load(folder, DEVICE, "float32", options={"cuda_graphs": False})
+    engine = load(folder, DEVICE, "float32")
 
     assert "runs on torch's operators and the Triton attention kernel" in caplog.text
     assert_matches_stock(engine, Stock(folder, device=DEVICE), JOBS)
@@ -90,7 +90,7 @@ def test_the_default_dtype_answers_every_kind_of_job_and_mostly_agrees(folder):
     assert sum(it == stock.generate(*job) for it, job in zip(texts, short, strict=False)) >= 8
 
 
-@pytest.mark.parametrize("options", [{"cuda_graphs": False}, {}], ids=["eager", "graphs"])
+@pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}], ids=["eager", "graphs"])
 def test_running_out_of_gpu_memory_costs_no_job(folder, options):
     engine = load(folder, DEVICE, "float32", options=options)
     job = (sentence(60), {"num_beams": 16, "min_new_tokens": 64, "max_new_tokens": 64})

@@ -97,16 +97,15 @@ class _Paths:
             raise
 
     def graphs(self, network: Network | None, is_wanted: bool | None) -> Forward | None:
+        if not is_wanted:
+            return None
         # Plain torch's attention and a model's own `forward` may read from the device in mid-step.
         if not (
             isinstance(network, Decoder)
             and network.device.type == "cuda"
             and type(network.backend) is not TorchBackend
         ):
-            if is_wanted:
-                logger.warning("cuda_graphs is ignored: it needs fused layers, Triton and a GPU.")
-            return None
-        if is_wanted is False:
+            logger.warning("cuda_graphs is ignored: it needs fused layers, Triton and a GPU.")
             return None
         try:
             self._check(network, graphs.Graphs(network).replay)
