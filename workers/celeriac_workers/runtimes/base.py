@@ -38,6 +38,8 @@ class Request:
     """The name of its API key. Work is shared only between the jobs of one caller."""
     tokens: Sequence[int] = ()
     """For a generator: the tokens of the job's pieces so far, which it continues from."""
+    is_urgent: bool = False
+    """Its first token matters more than the next of the jobs that are running."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,10 @@ class Failure:
 
 
 Result = Answer | Failure
+
+
+class Interrupted(Exception):
+    """As a `Failure`'s error, it sends the job back to its queue, to run again from its start."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +132,13 @@ class Engine(ABC):
     @abstractmethod
     def step(self) -> list[Result]:
         """Advance the jobs by one model call or decode step. Returns those that ended."""
+
+    def decode_step_s(self, call_s: float) -> float | None:
+        """The time of the decode step that the last `step` completed in a call of `call_s`.
+
+        None if it completed none, as when it only waited for work that is done elsewhere.
+        """
+        return call_s
 
     def pieces(self) -> list[Piece]:
         """The new text of the jobs that the last step advanced. Only asking has a cost."""

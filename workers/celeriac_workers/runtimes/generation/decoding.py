@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import Params
-from celeriac_workers.runtimes.generation.params import param_checks
+from celeriac_workers.runtimes.generation.params import REST_OF_CONTEXT, param_checks
 from celeriac_workers.runtimes.generation.settings import effective_settings, without_neutral
 from celeriac_workers.runtimes.text.checkpoint import Checkpoint
 from celeriac_workers.runtimes.text.checks import checked_params
@@ -18,7 +18,8 @@ DEFAULT_NEW_TOKENS = 256
 GREEDY_TEMPERATURE = 1e-4
 
 LENGTHS = {"max_new_tokens", "max_length", "min_new_tokens", "min_length"}
-LANGUAGES = {"src_lang", "tgt_lang"}
+# The codec reads these itself.
+OTHERS = {"src_lang", "tgt_lang", "truncate", "json_schema", "tool_choice", "parallel_tool_calls"}
 FLOATS = {"temperature", "repetition_penalty", "encoder_repetition_penalty"}
 
 
@@ -71,7 +72,8 @@ class Decodings:
         self.end_tokens = [token for token in ends if token < checkpoint.output_vocabulary_size]
         self._defaults = effective_settings(config)
         positions = checkpoint.positions
-        longest = self._longest_default = positions - 1 if positions else MAX_INPUT_TOKENS
+        longest = positions - 1 if positions else MAX_INPUT_TOKENS
+        self._longest = self._longest_default = longest
         if checkpoint.model.config.is_encoder_decoder:
             self._defaults.setdefault("decoder_start_token_id", config.bos_token_id)
         else:
@@ -85,11 +87,13 @@ class Decodings:
     def resolve(self, params: Params, prompt_length: int = 1) -> Decoding:
         """`prompt_length` is what the decoder starts with: after an encoder, one start token."""
         params = checked_params(params, self._checks)
+        if params.get("max_new_tokens") == REST_OF_CONTEXT:
+            params["max_new_tokens"] = self._longest
         settings: Params = self._defaults | params | self._lengths(params, prompt_length)
         if settings.get("temperature", 1) < GREEDY_TEMPERATURE:
             settings |= {"do_sample": False, "temperature": 1.0}
         _normalize(settings)
-        extras = {name: settings[name] for name in settings.keys() - FIELDS - LENGTHS - LANGUAGES}
+        extras = {name: settings[name] for name in settings.keys() - FIELDS - LENGTHS - OTHERS}
         decoding = Decoding(
             **{name: settings[name] for name in settings.keys() & FIELDS},
             extras=without_neutral(extras),

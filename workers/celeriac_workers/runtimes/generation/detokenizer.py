@@ -73,9 +73,7 @@ class TextStream:
         """The new text, less any end that may still change or turn out to begin a stop string."""
         text = (self._settled + self._window_text)[self.taken :]
         text = text[: self._final_length(text)]
-        starts = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
-        held = (at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops))
-        text = text[: next(held, len(text))]
+        text = text[: sure_length(text, self._stops)]
         self.taken += len(text)
         return text
 
@@ -88,6 +86,13 @@ class TextStream:
         while self._detokenizer.cleans_up and {*text[max(0, end - CLEANUP_REACH) : end]} & {*" '"}:
             end -= 1
         return end
+
+
+def sure_length(text: str, stops: Sequence[str]) -> int:
+    """How much of `text` can't turn out to be part of a stop string."""
+    text = before_stop(text, stops)
+    starts = range(max(0, len(text) - max(map(len, stops), default=0)), len(text))
+    return next((at for at in starts if any(it.startswith(text[at:]) for it in stops)), len(text))
 
 
 def before_stop(text: str, stops: Sequence[str]) -> str:

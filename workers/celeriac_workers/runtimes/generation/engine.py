@@ -52,16 +52,14 @@ class GenerationEngine(Engine):
         refused = []
         for request in requests:
             try:
-                job = Job(request, self._codec, self._network.device)
-                if job.most_slots > self._largest_job:
-                    raise too_large()
+                job = Job(request, self._codec, self._largest_job, self._network.device)
             except Exception as error:
                 refused.append(Failure(request.id, error))
             else:
                 self._jobs[job.id] = job
                 # A job may come with all of its tokens, and then needs no step.
                 if not job.search.result:
-                    self._scheduler.waiting.append(job)
+                    self._scheduler.enqueue(job)
         return refused
 
     @torch.inference_mode()

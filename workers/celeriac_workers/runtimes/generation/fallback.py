@@ -49,7 +49,8 @@ class StockGenerator(Predictor):
 
     @torch.inference_mode()
     def predict(self, inputs: list[Any], params: Params) -> list[Any]:
-        tasks = [self._codec.read(input, params) for input in inputs]
+        tasks = [self._codec.read(input, params, self._max_tokens) for input in inputs]
+        # Here each sequence has its own copy of the prompt.
         if any(task.decoding.rows * _span(task) > self._max_tokens for task in tasks):
             raise too_large()
         outputs = {}
@@ -158,6 +159,8 @@ class _Hooks:
         self._starts = [self._first_new - len(task.context) for task in tasks]
         watched = tasks if self._decoding.stop else []
         self._streams = [codec.stream(task) for task in watched for _ in range(task.decoding.rows)]
+        rows = [task for task in tasks for _ in range(task.decoding.rows)]
+        self._grammars = [task.grammar and task.grammar.copy() for task in rows]
         self._stopped_after: dict[int, int] = {}
 
     def adjust_scores(self, tokens: Tensor, scores: Any) -> Any:
@@ -171,6 +174,11 @@ class _Hooks:
             for row, new in zip(scores, tokens[:, self._first_new :].tolist(), strict=True):
                 added = biases(self._decoding, new)
                 row[list(added)] += row.new_tensor(list(added.values()))
+        for row, grammar in enumerate(self._grammars):
+            if grammar:
+                if tokens.shape[1] > self._first_new:
+                    grammar.advance(int(tokens[row, -1]))
+                grammar.constrain(scores[row])
         if not self._decoding.do_sample:
             return scores
         # Params can ban every token, and sampling from none would break a GPU's context.

@@ -1,7 +1,7 @@
 """What the engine knows of one job."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -12,14 +12,17 @@ from celeriac_workers.runtimes.generation.codec import Codec
 from celeriac_workers.runtimes.generation.detokenizer import TextStream
 from celeriac_workers.runtimes.generation.prefixes import Block
 from celeriac_workers.runtimes.generation.search import NO_SLOTS, Beams, Independent, Search
+from celeriac_workers.runtimes.generation.tools import CallStream
 
 
 class Job:
     """Raises `InvalidInput` for a request that can't run."""
 
-    def __init__(self, request: Request, codec: Codec, device: torch.device) -> None:
-        self.id, self.caller = request.id, request.caller
-        self.task = task = codec.read(request.input, request.params)
+    def __init__(
+        self, request: Request, codec: Codec, most_slots: int, device: torch.device
+    ) -> None:
+        self.id, self.caller, self.is_urgent = request.id, request.caller, request.is_urgent
+        self.task = task = codec.read(request.input, request.params, most_slots)
         self._codec = codec
         # From the id, so that a job that runs again draws the same tokens.
         self.seed = request.id if task.decoding.seed is None else task.decoding.seed
@@ -39,7 +42,6 @@ class Job:
         self._given = list(request.tokens)
         if isinstance(self.search, Independent) and self._has_one_row:
             self.search.resume(self._given)
-        self._stream: TextStream | None = None
         self._answer: Answer | None = None
 
     @property
@@ -77,15 +79,21 @@ class Job:
             new = search.result[0].tokens if search.result and not self._given else []
         if not new:
             return None
-        if self._stream is None:
-            self._stream = self._codec.stream(self.task)
-            self._stream.extend(self._given)
-            self._stream.take()
+        stream, text = self._stream, ""
         self._given += new
         if self._answer:
-            return Piece(self.id, self._answer.output["text"][self._stream.taken :], new)
-        self._stream.extend(new)
-        return Piece(self.id, self._stream.take(), new)
+            text = self._answer.output["text"][stream.taken if stream else 0 :]
+        elif stream:
+            stream.extend(new)
+            text = stream.take()
+        return Piece(self.id, text, new)
+
+    @cached_property
+    def _stream(self) -> TextStream | CallStream | None:
+        if stream := self._codec.prose_stream(self.task):
+            stream.extend(self._given)
+            stream.take()
+        return stream
 
     @property
     def _has_one_row(self) -> bool:

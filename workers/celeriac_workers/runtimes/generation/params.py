@@ -1,5 +1,6 @@
 """The params of a generator's job, and the values that each may have."""
 
+import json
 from typing import Any
 
 from celeriac_workers.runtimes.text.checks import BOOLEAN, STRING, Check, integer, list_of, number
@@ -8,12 +9,19 @@ MAX_SEQUENCES = 16
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 MAX_ALTERNATIVES = 20
 MAX_BIASES = 1024
+MAX_SCHEMA_BYTES = 64 << 10
+REST_OF_CONTEXT = -1
+"""As `max_new_tokens`."""
 
 
 def param_checks(longest: int, vocabulary_size: int) -> dict[str, Check]:
     token = integer(0, vocabulary_size - 1)
+    length = integer(1, longest)
     return {
-        "max_new_tokens": integer(1, longest),
+        "max_new_tokens": Check(
+            f"{length.expected}, or {REST_OF_CONTEXT} for the rest of the context",
+            lambda value: length.accepts(value) or value == REST_OF_CONTEXT,
+        ),
         "min_new_tokens": integer(0, longest),
         "max_length": integer(2, longest + 1),
         "min_length": integer(0, longest + 1),
@@ -53,7 +61,20 @@ def param_checks(longest: int, vocabulary_size: int) -> dict[str, Check]:
         ),
         "src_lang": STRING,
         "tgt_lang": STRING,
+        "truncate": BOOLEAN,
+        "json_schema": Check(
+            f"a JSON Schema, as an object of up to {MAX_SCHEMA_BYTES >> 10} KiB",
+            lambda value: isinstance(value, dict) and len(json.dumps(value)) <= MAX_SCHEMA_BYTES,
+        ),
+        "tool_choice": Check('"auto", "none", "required" or {"name": NAME}', _is_tool_choice),
+        "parallel_tool_calls": BOOLEAN,
     }
+
+
+def _is_tool_choice(value: Any) -> bool:
+    if isinstance(value, dict):
+        return value.keys() == {"name"} and isinstance(value["name"], str)
+    return value in ("auto", "none", "required")
 
 
 def _is_stop(value: Any) -> bool:

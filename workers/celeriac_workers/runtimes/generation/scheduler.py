@@ -48,9 +48,18 @@ class Scheduler:
         self._limits_before: WeakKeyDictionary[Job, tuple[int, float]] = WeakKeyDictionary()
         self._pool_size = max(1, int(FIRST_SHARE * capacity))
 
+    def enqueue(self, job: Job) -> None:
+        place = sum(it.is_urgent for it in self.waiting) if job.is_urgent else len(self.waiting)
+        self.waiting.insert(place, job)
+
     def plan(self) -> Plan:
         """Takes the slots that the step will write, and adds them to the rows' tables."""
         plan, waiting, index = Plan(), len(self.waiting), 0
+        # Urgent jobs have their first step to themselves, which makes it as short as it can be.
+        while self.waiting and self.waiting[0].is_urgent and self._start_next(plan):
+            self.running[-1].is_urgent = False
+            self._add(self.running[-1], plan)
+            waiting, index = 0, len(self.running)
         while index < len(self.running):
             job = self.running[index]
             if len(self.running) > 1 and self._slots_wanted(job, plan) > self._available():

@@ -10,6 +10,7 @@ import numpy as np
 from celeriac_workers.kernels.interface import Slots
 from celeriac_workers.runtimes.generation.codec import Generated, Logprob, Task
 from celeriac_workers.runtimes.generation.detokenizer import TextStream
+from celeriac_workers.runtimes.generation.grammar import Matcher
 
 NO_SLOTS: Slots = np.zeros(0, dtype=np.int64)
 # Only the first beam counts at the first step, or all would pick the same token.
@@ -31,6 +32,7 @@ class Row:
     logprobs: list[Logprob] = field(default_factory=list)
     text: TextStream | None = None
     """Only where stop strings are looked for."""
+    grammar: Matcher | None = None
 
 
 class Choice(NamedTuple):
@@ -66,8 +68,9 @@ class Independent(Search):
     ) -> None:
         super().__init__(task, end_tokens)
         self.all_rows = list(self.rows)
-        for row in self.rows if self.decoding.stop else ():
-            row.text = new_stream()
+        for row in self.rows:
+            row.text = new_stream() if self.decoding.stop else None
+            row.grammar = task.grammar.copy() if task.grammar else None
 
     def extend(self, choices: list[Choice]) -> None:
         self.steps += 1
@@ -77,6 +80,8 @@ class Independent(Search):
                 row.logprobs.append(logprob)
             if row.text:
                 row.text.extend([token])
+            if row.grammar:
+                row.grammar.advance(token)
             if token in self.end_tokens or (row.text and row.text.has_stopped()):
                 self.rows.remove(row)
         if not self.rows or self.steps == self.decoding.max_new_tokens:

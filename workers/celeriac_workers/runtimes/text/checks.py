@@ -1,4 +1,4 @@
-"""Checks of the JSON values in a job's params and a model's options."""
+"""Checks of the JSON values in a job's input and params and a model's options."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -40,6 +40,13 @@ def list_of(item: Check, longest: int) -> Check:
             isinstance(value, list) and 0 < len(value) <= longest and all(map(item.accepts, value))
         ),
     )
+
+
+def text_of(input: Any) -> str:
+    text = input.get("text") if isinstance(input, dict) else input
+    if not isinstance(text, str):
+        raise InvalidInput('The input must be a string, or an object with a string in "text".')
+    return text
 
 
 def checked_params(params: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:

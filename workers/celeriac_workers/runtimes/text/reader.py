@@ -7,7 +7,15 @@ from typing import Any
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import Annotated
 from celeriac_workers.runtimes.text.checkpoint import Checkpoint
-from celeriac_workers.runtimes.text.checks import BOOLEAN, STRING, Check, checked_options, integer
+from celeriac_workers.runtimes.text.checks import (
+    BOOLEAN,
+    STRING,
+    Check,
+    checked_options,
+    integer,
+    list_of,
+    text_of,
+)
 
 EXAMPLES = (
     "The harbour reopened on Monday after a week of storms.",
@@ -63,7 +71,9 @@ class Reader:
             checkpoint.positions, trained_length or self._tokenizer.model_max_length
         )
 
-    def read(self, input: Any, room: int | None = None, lead: str = "") -> Prompt:
+    def read(
+        self, input: Any, room: int | None = None, lead: str = "", truncate: bool = True
+    ) -> Prompt:
         """`room` lowers the limit on tokens for this input. `lead` goes before even the prefix."""
         limit = self.max_tokens if room is None else min(room, self.max_tokens)
         whole = text_of(input)
@@ -71,11 +81,23 @@ class Reader:
         truncated, text = len(text) < len(whole), lead + self.prefix + text
         tokens = self.tokenize(text, limit + 1)
         truncated |= len(tokens) > limit
-        if truncated and not self._truncate:
-            raise InvalidInput(f"The input is too long: this model takes up to {limit} tokens.")
+        if truncated and not (truncate and self._truncate):
+            raise too_long(limit)
         if len(tokens) > limit:
             tokens = self.tokenize(text, limit)
         return Prompt(tokens, ("input_truncated",) if truncated else ())
+
+    def read_token_ids(self, input: dict[str, Any], limit: int) -> Prompt:
+        """They are taken as they are, and never cut."""
+        tokens = input["token_ids"]
+        if self.prefix or len(input) > 1:
+            raise InvalidInput('"token_ids" go with no other member, to a model with no prefix.')
+        if isinstance(tokens, list) and len(tokens) > limit:
+            raise too_long(limit)
+        check = list_of(integer(0, self._vocabulary_size - 1), limit)
+        if not check.accepts(tokens):
+            raise InvalidInput(f'"token_ids" must be {check.expected}.')
+        return Prompt(list(tokens))
 
     def _clip(self, text: str, length: int) -> str:
         return text[-length:] if self._tokenizer.truncation_side == "left" else text[:length]
@@ -98,11 +120,8 @@ class Reader:
         return tokens
 
 
-def text_of(input: Any) -> str:
-    text = input.get("text") if isinstance(input, dict) else input
-    if not isinstance(text, str):
-        raise InvalidInput('The input must be a string, or an object with a string in "text".')
-    return text
+def too_long(limit: int) -> InvalidInput:
+    return InvalidInput(f"The input is too long: this model takes up to {limit} tokens.")
 
 
 def _default_limit(positions: int | None, trained_length: int) -> int:
