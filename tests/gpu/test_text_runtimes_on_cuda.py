@@ -123,4 +123,6 @@ def test_a_predictor_agrees_with_the_cpu(tmp_path, runtime, model_class, model_t
 
     actual = runtime.load(Setup(tmp_path, DEVICE, "float32")).predict(TEXTS, {})
 
+    if runtime is embedding:
+        actual, expected = ([it.output for it in outputs] for outputs in (actual, expected))
     assert actual == [pytest.approx(output, abs=1e-3) for output in expected]

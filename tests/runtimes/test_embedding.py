@@ -46,7 +46,8 @@ def token_vectors(folder, texts):
 
 
 def assert_close(outputs, expected):
-    torch.testing.assert_close(torch.tensor(outputs), torch.stack(expected), atol=1e-4, rtol=1e-4)
+    vectors = torch.tensor([it.output for it in outputs])
+    torch.testing.assert_close(vectors, torch.stack(expected), atol=1e-4, rtol=1e-4)
 
 
 def test_a_mixed_batch_gets_each_inputs_own_normalised_mean(minilm):
@@ -60,7 +61,7 @@ def test_input_is_cut_at_the_checkpoints_own_length(minilm):
     fits, too_long = minilm.predict(["storm " * 254, "storm " * 255], {})
 
     assert list(too_long.warnings) == ["input_truncated"]
-    assert too_long.output == pytest.approx(fits, abs=1e-5)
+    assert too_long.output == pytest.approx(fits.output, abs=1e-5)
 
 
 def test_an_adapters_own_pooling_overrules_its_bases(folder, tmp_path_factory):
@@ -133,6 +134,36 @@ def test_an_unknown_pooling_mode_is_refused_at_load(folder):
         embedding.load(describe(folder, {"pooling_mode": "median"}))
 
 
-def test_params_are_refused(minilm):
+def test_a_list_is_one_input_that_gives_a_list_and_counts_its_tokens(folder):
+    embedder = embedding.load(Setup(folder, max_batch_size=3))
+    inputs = [TEXTS[0], [*TEXTS, {"text": sentence(200)}], TEXTS[1:2]]
+
+    one, five, list_of_one = embedder.predict(inputs, {})
+
+    means = torch.stack([vectors.mean(0) for vectors in token_vectors(folder, TEXTS)])
+    vectors = torch.tensor([one.output, *five.output[:4], *list_of_one.output])
+    torch.testing.assert_close(vectors, means[[0, 0, 1, 2, 3, 1]], atol=1e-4, rtol=1e-4)
+    assert [embedder.rows(input) for input in inputs] == [1, 5, 1]
+    assert (one.usage, five.usage) == ((10, 0), (90 + 128, 0))
+    assert (one.warnings, five.warnings) == ([], ["input_truncated"])
+
+
+@pytest.mark.parametrize(
+    ("input", "cause"), [([], "1 to 2048"), (["a"] * 2049, "1 to 2048"), (["a", ["b"]], "index 1")]
+)
+def test_a_bad_list_is_refused(minilm, input, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        minilm.predict([input], {})
+
+
+def test_dimensions_keep_the_first_numbers_at_unit_length(minilm):
+    start = torch.tensor(minilm.predict(["Hello"], {})[0].output[:64])
+
+    assert_close(minilm.predict(["Hello"], {"dimensions": 64}), [start / start.norm()])
+    with pytest.raises(InvalidInput, match="from 1 to 384"):
+        minilm.predict(["Hello"], {"dimensions": 385})
+
+
+def test_unknown_params_are_refused(minilm):
     with pytest.raises(InvalidInput, match="normalize"):
         minilm.predict(["Hello"], {"normalize": False})

@@ -37,7 +37,8 @@ def test_a_classifier_keeps_its_labels_and_nearly_its_scores():
 
 
 def test_an_embedder_keeps_its_vectors():
-    exact, rounded = map(torch.tensor, in_both(embedding, "sentence-transformers/all-MiniLM-L6-v2"))
+    both = in_both(embedding, "sentence-transformers/all-MiniLM-L6-v2")
+    exact, rounded = (torch.tensor([it.output for it in outputs]) for outputs in both)
 
     assert torch.cosine_similarity(exact, rounded).min() > 0.99999
     assert not torch.equal(exact, rounded)

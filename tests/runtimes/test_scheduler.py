@@ -1,6 +1,7 @@
 """Long prompts, shared prefixes, and a cache that is full."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -170,3 +171,16 @@ def test_any_mix_in_a_small_cache_gives_the_same_outputs_and_leaks_no_slot(
     assert answers == {str(n): it for n, it in enumerate(expected) if str(n) not in dropped}
     assert engine._cache.size <= 115
     assert engine._cache.taken == engine._scheduler._prefixes.unused_slots
+
+
+def test_an_urgent_job_has_its_first_step_to_itself_and_changes_no_answer(loaded):
+    steps, jobs = Steps(), [(sentence(length), exactly(6)) for length in (4, 5, 6)]
+    engine, (running, waiting, urgent) = rebuilt(loaded, around=steps), requests(jobs)
+    engine.join([running])
+    engine.step()
+
+    engine.join([waiting, replace(urgent, is_urgent=True)])
+    answers = drain(engine)
+
+    assert steps.token_counts[:3] == [5, 7, 1 + 1 + 6]
+    assert [answers[id].output for id in "012"] == outputs(rebuilt(loaded), jobs)
