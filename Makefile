@@ -8,7 +8,7 @@ endif
 # The install compiles no Python, so each process would compile torch again without a cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install kernels redis compiler postgresql test test-gpu lint check-deploy bench
+.PHONY: run install kernels redis compiler postgresql llama-server test test-gpu lint check-deploy check-frameworks bench
 
 run: install
 	exec $(BIN)/celeriac serve $(ARGS)
@@ -27,6 +27,11 @@ endif
 postgresql: compiler
 	@scripts/ensure-installed postgresql
 
+# For the tests of the openai runtime, which are skipped where there is neither program.
+llama-server: .venv/installed
+	@command -v llama-server >/dev/null || test -x .venv/llama.cpp/bin/llama-server || ! command -v micromamba >/dev/null \
+	  || micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/llama.cpp" --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+
 kernels: $(LIBRARY)
 
 # Celeriac runs without its kernels, but not with stale ones.
@@ -41,7 +46,7 @@ $(KERNELS)/avx2.so: $(KERNELS)/build.py $(KERNELS)/csrc $(wildcard $(KERNELS)/cs
 	touch $@
 
 # The tests spend much of their time waiting, so there are more runners than a small machine has cores.
-test: install postgresql
+test: install postgresql llama-server
 ifdef LIBRARY
 	@test -f $(LIBRARY) || { echo "The tests need the CPU kernels, which were not built." >&2; exit 1; }
 endif
@@ -62,6 +67,14 @@ endif
 
 check-deploy: install
 	$(BIN)/pytest tests/deploy/validate.py
+
+.venv/frameworks/installed: tests/frameworks/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --requirement $<
+	touch $@
+
+check-frameworks: install .venv/frameworks/installed
+	$(BIN)/pytest --capture no tests/frameworks/check.py
 
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)

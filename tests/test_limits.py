@@ -11,8 +11,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from celeriac._json_limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 from celeriac.errors import InvalidRequest, TooLarge
-from celeriac_api.reading import MAX_BODY_BYTES, MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, parse_json
+from celeriac_api.reading import MAX_BODY_BYTES, parse_json
 from tests.harness import ROOT
 
 JOB_ROUTES = [

@@ -17,8 +17,19 @@ class JobPage(msgspec.Struct):
     next: str | None
 
 
+class OpenAIModel(msgspec.Struct, kw_only=True):
+    id: str
+    object: Literal["model"] = "model"
+    created: int = 0
+    owned_by: str = "celeriac"
+
+
 class ModelList(msgspec.Struct):
+    """`data` has the same models, for OpenAI's clients."""
+
     models: list[str]
+    data: list[OpenAIModel]
+    object: Literal["list"] = "list"
 
 
 class ReplicaStatus(msgspec.Struct):
@@ -41,6 +52,15 @@ class ModelStatus(msgspec.Struct):
     oldest_s: float | None
     eta_s: float | None
     replicas: list[ReplicaStatus]
+
+
+class ModelDetail(ModelStatus):
+    """A model's status, with the members that OpenAI's clients read."""
+
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
 
 
 class ModelActivity(ModelStatus):

@@ -8,7 +8,8 @@ from starlette.types import ASGIApp
 from celeriac_api import openapi, problems, protocols
 from celeriac_api.access import RequireKey
 from celeriac_api.gateway import Gateway
-from celeriac_api.routes import jobs, models, monitoring, probes, submit
+from celeriac_api.openai import batches, files, hub_ids, inference, responses
+from celeriac_api.routes import events, jobs, models, monitoring, probes, submit
 from celeriac_api.shortcut import Shortcut
 
 
@@ -21,9 +22,11 @@ def create_app(gateway: Gateway) -> ASGIApp:
         redoc_url=None,
     )
     app.state.gateway = gateway
-    ours = (module.router for module in (submit, jobs, models, monitoring, probes))
+    ours = (module.router for module in (submit, jobs, events, models, monitoring, probes))
     for router in (*protocols.ROUTERS, *ours):
         app.include_router(router)
+    for module in (inference, responses, files, batches, hub_ids):
+        app.include_router(module.router)
     problems.install(app)
     openapi.install(app)
     return RequireKey(Shortcut(app), gateway.keyring)

@@ -13,12 +13,14 @@ from fastapi import Request
 from celeriac._cluster import ModelSpec
 from celeriac._jobs import Ended, Record, new_job_id
 from celeriac._queue import metrics, registry
-from celeriac._queue.files import FileStore
+from celeriac._queue.files import FileStore, UploadStore
 from celeriac._queue.lookup import Found, Live
 from celeriac._queue.producer import Producer
 from celeriac._queue.submissions import Submission
 from celeriac._settings import Settings
+from celeriac._sql.batches import Batches
 from celeriac._sql.database import Database
+from celeriac._sql.files import Files
 from celeriac._sql.history import History
 from celeriac._webhook_targets import check_url
 from celeriac.errors import InvalidRequest, StoreUnavailable, UnknownJob
@@ -38,6 +40,8 @@ class Gateway:
         database = Database(settings.database)
         database.create_if_missing()
         self.history = History(database)
+        self.files, self.batches = Files(database), Batches(database)
+        self.uploads = UploadStore.at(settings.files_url)
         self.keyring = Keyring(settings, database, self.producer.redis)
 
     @asynccontextmanager

@@ -7,7 +7,7 @@ from fastapi import FastAPI
 
 from celeriac._jobs import Job
 from celeriac_api import problems
-from celeriac_api.answers import Canceled, Health, JobPage, ModelList, ModelStatus, Status
+from celeriac_api.answers import Canceled, Health, JobPage, ModelDetail, ModelList, Status
 from celeriac_api.reading import MAX_WAIT_S, JobRequest
 
 Json = dict[str, Any]
@@ -17,7 +17,7 @@ _DOCUMENTS = (
     JobRequest,
     JobPage,
     ModelList,
-    ModelStatus,
+    ModelDetail,
     Status,
     Canceled,
     Health,

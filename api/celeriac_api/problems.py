@@ -12,7 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from celeriac._jobs import Job
+from celeriac._openai import BadField
 from celeriac.errors import CeleriacError, InvalidRequest, Refused, RetryLater
+from celeriac_api.openai import errors as openai_errors
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -94,6 +96,8 @@ def problem(code: str, detail: str, status: int | None = None, **members: Any) -
 
 def error_response(error: CeleriacError, path: str) -> Response:
     """The error in the shape of the protocol that `path` belongs to."""
+    if openai_errors.PATHS.match(path):
+        return openai_errors.error_response(error)
     members: dict[str, Any] = {}
     if isinstance(error, RetryLater):
         members["retry_after_s"] = round(error.retry_after_s, 3)
@@ -118,12 +122,15 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def bad_argument(request: Request, error: RequestValidationError) -> Response:
         mistakes = (f"{mistake['loc'][-1]}: {mistake['msg']}" for mistake in error.errors())
-        return await ours(request, InvalidRequest("; ".join(mistakes)))
+        return await ours(request, BadField(str(error.errors()[0]["loc"][-1]), "; ".join(mistakes)))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         code = HTTPStatus(error.status_code).name.lower()
-        response = _shaped(request.scope["path"], code, error.detail, error.status_code)
+        if openai_errors.PATHS.match(path := request.scope["path"]):
+            response = openai_errors.no_route(request, error)
+        else:
+            response = _shaped(path, code, error.detail, error.status_code)
         response.headers.update(error.headers or {})
         return response
 

@@ -2,9 +2,7 @@
 
 import re
 import zlib
-from array import array
 from functools import lru_cache
-from itertools import accumulate
 from typing import Annotated, Any
 
 import msgspec
@@ -13,14 +11,12 @@ from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect
 
 from celeriac._jobs import Priority
+from celeriac._json_limits import MAX_JSON_BYTES, check_structure
 from celeriac._manifest import MAX_DEADLINE_S
 from celeriac._queue.submissions import Submission
 from celeriac.errors import InvalidRequest, TooLarge
 
-MAX_BODY_BYTES = 16 * 2**20
-MAX_JSON_DEPTH = 64
-MAX_JSON_CONTAINERS = 2**20
-"""Arrays and objects. An empty one takes three bytes in a body, and twenty times that in memory."""
+MAX_BODY_BYTES = MAX_JSON_BYTES
 MAX_METADATA_BYTES = 4096
 MAX_WAIT_S = 300
 _MAX_IDEMPOTENCY_KEY_LENGTH = 255
@@ -28,9 +24,6 @@ _PREFER_WAIT = re.compile(
     r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,9}(?:\.[0-9]+)?)"?\s*(?:[,;]|$)', re.IGNORECASE
 )
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_STRING = re.compile(rb'"[^"]*"?')
 
 
 class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -42,6 +35,7 @@ class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
     deadline_s: Annotated[float, msgspec.Meta(gt=0, le=MAX_DEADLINE_S)] | None = None
     webhook: Annotated[str, msgspec.Meta(max_length=2048)] | None = None
     metadata: dict[str, Any] | None = None
+    stream: Annotated[bool, msgspec.Meta(description="Answer with the job's events.")] = False
 
 
 _any_decoder = msgspec.json.Decoder()
@@ -66,7 +60,7 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_json(body: bytes, decoder: msgspec.json.Decoder[Any] = _any_decoder) -> Any:
-    _check_structure(body)
+    check_structure(body)
     try:
         return decoder.decode(body.decode("utf-8-sig"))
     except ValueError as error:
@@ -86,6 +80,7 @@ async def read_submission(request: Request) -> Submission:
         webhook=job.webhook,
         metadata=job.metadata,
         idempotency_key=_idempotency_key(request),
+        streamed=job.stream,
         takes_file=True,
     )
 
@@ -144,20 +139,6 @@ def _decompressed(body: bytes, encoding: str) -> bytes:
     if not stream.eof or stream.unused_data:
         raise InvalidRequest(f"The body is not one whole {encoding} stream.")
     return body
-
-
-def _check_structure(body: bytes) -> None:
-    """Measure the JSON before a parser builds it, with no Python loop over its bytes."""
-    if body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
-        return
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    # Dropping two adjacent quotes moves no bracket into or out of a string.
-    structure = unescaped.translate(_BRACKETS_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
-    steps = _STRING.sub(b"", structure)
-    if len(steps) > 2 * MAX_JSON_CONTAINERS:
-        raise TooLarge(f"The JSON has more than {MAX_JSON_CONTAINERS:,} arrays and objects.")
-    if max(accumulate(array("b", steps)), default=0) > MAX_JSON_DEPTH:
-        raise InvalidRequest(f"The JSON is nested deeper than {MAX_JSON_DEPTH} levels.")
 
 
 def _too_large() -> TooLarge:

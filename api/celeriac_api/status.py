@@ -9,7 +9,15 @@ from celeriac._eta import queued_eta_s
 from celeriac._jobs import LEVELS
 from celeriac._queue.metrics import Counters, GatewayLoad, Readings
 from celeriac.errors import UnknownModel
-from celeriac_api.answers import Bottleneck, ModelActivity, ModelStatus, ReplicaStatus, Status
+from celeriac_api.answers import (
+    Bottleneck,
+    ModelActivity,
+    ModelDetail,
+    ModelStatus,
+    OpenAIModel,
+    ReplicaStatus,
+    Status,
+)
 
 _SATURATED = 0.9
 _LONG_WAIT_S = 1.0
@@ -38,6 +46,11 @@ def model_status(cluster: Cluster, name: str) -> ModelStatus:
             for info in [replica.models[name]]
         ],
     )
+
+
+def model_detail(cluster: Cluster, name: str) -> ModelDetail:
+    asdict = msgspec.structs.asdict
+    return ModelDetail(**asdict(model_status(cluster, name)), **asdict(OpenAIModel(id=name)))
 
 
 def system_status(cluster: Cluster, readings: Readings) -> Status:

@@ -30,6 +30,7 @@ _MODULE_OF = {
     "Client": "blocking",
     "Job": "blocking",
     "GatewayUnreachable": "errors",
+    "StreamRestarted": "errors",
     "UnexpectedAnswer": "errors",
     "WaitTimeout": "errors",
 }
@@ -37,7 +38,12 @@ _MODULE_OF = {
 if TYPE_CHECKING:
     from celeriac._client.asynchronous import AsyncClient, AsyncJob
     from celeriac._client.blocking import Client, Job
-    from celeriac._client.errors import GatewayUnreachable, UnexpectedAnswer, WaitTimeout
+    from celeriac._client.errors import (
+        GatewayUnreachable,
+        StreamRestarted,
+        UnexpectedAnswer,
+        WaitTimeout,
+    )
 else:
 
     def __getattr__(name):
@@ -68,6 +74,7 @@ __all__ = [
     "QuotaExceeded",
     "RetryLater",
     "StoreUnavailable",
+    "StreamRestarted",
     "TooLarge",
     "Unauthorized",
     "UnexpectedAnswer",

@@ -21,6 +21,14 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_bytes: int
     deadline_s: float | None = None
     step_limit: int | None = None
+    hub_id: str | None = None
+    """The Hugging Face id that it was loaded from, which OpenAI's clients may call it by."""
+    task: str | None = None
+    """For the `openai` runtime, the runtime whose inputs and outputs it has."""
+
+    @property
+    def acts_as(self) -> str:
+        return self.task or self.runtime
 
 
 class ModelInfo(msgspec.Struct, omit_defaults=True):

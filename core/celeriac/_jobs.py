@@ -65,6 +65,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     """The listener of the process that queued it and waits for it."""
     streamed: bool = False
     """It keeps a log of events."""
+    has_log: bool = False
+    """An earlier claim may have written to that log."""
 
     stock: bool = False
     """A stock Celery client sent it."""
@@ -79,6 +81,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     output_file: str | None = None
     output_size: int = 0
 
+    in_batch: bool = False
+    """A keeper queued it for an OpenAI batch, under an id that it may use again."""
+
     parent: str | None = None
     """The pipeline's job that it is a step of."""
     depth: int = 0
@@ -87,6 +92,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     steps: list[StepRecord] | None = None
 
     attempts: int = 0
+    yields: int = 0
+    """How often it has given its place to a high job."""
     strikes: int = 0
     """The processes that it ended while it ran alone."""
     losses: int = 0

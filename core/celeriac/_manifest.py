@@ -1,6 +1,7 @@
 """The keys of `model.yaml`."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
@@ -14,6 +15,7 @@ from pydantic import (
     ValidationInfo,
     field_validator,
 )
+from yarl import URL
 
 from celeriac.errors import ConfigError
 
@@ -22,6 +24,7 @@ Runtime = Literal[
     "text-generation",
     "text-classification",
     "embedding",
+    "openai",
     "sklearn",
     "mlflow",
     "onnx",
@@ -39,6 +42,10 @@ MAX_DEADLINE_S = 7 * 86400
 _Seconds = Annotated[float, Field(gt=0, le=MAX_DEADLINE_S)]
 
 
+class _Unquoted(ValueError):
+    """A mistake in a value that may hold a password."""
+
+
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
@@ -51,6 +58,14 @@ class BatchLimits(_Section):
 class QueueLimits(_Section):
     max_jobs: int = Field(10_000, ge=1, le=10**9)
     max_bytes: ByteSize = Field(ByteSize(2**30), gt=0)
+
+
+class UpstreamOptions(_Section):
+    """The `options` of the `openai` runtime."""
+
+    task: Literal["text-generation", "embedding"] = "text-generation"
+    model: str | None = None
+    api_key_env: str | None = None
 
 
 class Manifest(_Section):
@@ -81,6 +96,24 @@ class Manifest(_Section):
             raise ValueError("should be written file.py:Name")
         return source
 
+    @field_validator("source")
+    @classmethod
+    def _upstream_is_a_url(cls, source: str, info: ValidationInfo) -> str:
+        if info.data.get("runtime") == "openai":
+            url = URL(source)
+            if url.scheme not in ("http", "https") or not url.host or re.search(r"[@?#\s]", source):
+                raise _Unquoted(
+                    "should be a base URL such as http://host:8000/v1, with no login or query"
+                )
+        return source
+
+    @field_validator("options")
+    @classmethod
+    def _upstream_options_are_known(cls, options: Any, info: ValidationInfo) -> Any:
+        if info.data.get("runtime") == "openai":
+            UpstreamOptions.model_validate(options)
+        return options
+
     @field_validator("dtype")
     @classmethod
     def _only_text_is_quantized(cls, dtype: Dtype, info: ValidationInfo) -> Dtype:
@@ -102,6 +135,7 @@ _SECTIONS: dict[tuple[Any, ...], type[_Section]] = {
     (): Manifest,
     ("batch",): BatchLimits,
     ("queue",): QueueLimits,
+    ("options",): UpstreamOptions,
 }
 _CHOICES: dict[str, tuple[str, ...]] = {"runtime": get_args(Runtime), "dtype": get_args(Dtype)}
 
@@ -129,11 +163,14 @@ def _mistake(detail: Mapping[str, Any]) -> tuple[str, str]:
             name: ".".join((*at, name))
             for at, section in _SECTIONS.items()
             for name in section.model_fields
+            if (section is UpstreamOptions) == (path[:-1] == ("options",))
         }
         return key, "unknown key" + _suggestion(path[-1], names)
     if detail["type"] == "missing":
         return key, "this key is required"
     problem = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if isinstance(detail.get("ctx", {}).get("error"), _Unquoted):
+        return key, problem
     choices = {choice: choice for choice in _CHOICES.get(key, ())}
     if detail["type"] == "value_error":  # Well spelled, and refused for another reason.
         choices = {}

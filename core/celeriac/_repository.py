@@ -14,7 +14,14 @@ from celeriac import _mlserver as mlserver
 from celeriac._cluster import ModelSpec
 from celeriac._hub import is_checkpoint, pick_runtime
 from celeriac._jobs import step_limit
-from celeriac._manifest import NAME_PATTERN, TEXT_RUNTIMES, Dtype, Manifest, parse_manifest
+from celeriac._manifest import (
+    NAME_PATTERN,
+    TEXT_RUNTIMES,
+    Dtype,
+    Manifest,
+    UpstreamOptions,
+    parse_manifest,
+)
 from celeriac.errors import ConfigError
 
 MANIFEST_FILE = "model.yaml"
@@ -43,7 +50,7 @@ class ModelEntry:
 
     def spec(self) -> ModelSpec:
         manifest = self.manifest
-        method = manifest.params.get("method")
+        method, is_upstream = manifest.params.get("method"), manifest.runtime == "openai"
         return Listing(
             name=self.name,
             runtime=manifest.runtime,
@@ -51,11 +58,21 @@ class ModelEntry:
             max_bytes=int(manifest.queue.max_bytes),
             deadline_s=manifest.deadline_s,
             step_limit=step_limit(manifest.params),
+            hub_id=self._hub_id(),
+            task=UpstreamOptions(**manifest.options).task if is_upstream else None,
             preload=manifest.preload,
             method=method if isinstance(method, str) else None,
             versions=self.versions,
             content_types=self.content_types,
         )
+
+    def _hub_id(self) -> str | None:
+        manifest, source = self.manifest, self.manifest.source
+        is_local = self.folder is not None and (self.folder / source).exists()
+        # With an adapter it is another model than the one that the id names.
+        if manifest.runtime not in TEXT_RUNTIMES or is_local or manifest.options.get("adapter"):
+            return None
+        return source.partition("@")[0] if _HUB_ID.fullmatch(source) else None
 
     def with_dtype(self, dtype: Dtype | None) -> "ModelEntry":
         """This model under the `--dtype` flag, if that was given."""

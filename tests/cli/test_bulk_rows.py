@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celeriac_cli.bulk import rows
-from celeriac_cli.bulk.errors import BadFile, BadRow
+from celeriac._rows import BadFile, BadRow
 from celeriac_cli.bulk.rows import RowFile
 
 TEXTS = ["Good, really; good", 'Two\nlines, "quoted"', "text", "Café"]
@@ -136,7 +135,7 @@ def test_a_file_that_is_ambiguous_or_unreadable_is_refused_with_the_cause(
 
 
 def test_a_line_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(rows, "_MAX_LINE", 100)
+    monkeypatch.setattr("celeriac._rows.MAX_LINE", 100)
 
     with pytest.raises(BadFile, match="Line 2 is past the limit"):
         read("in.txt", "a\n" + "b" * 101)

@@ -91,6 +91,18 @@ def test_the_oldest_jobs_go_when_too_old_or_too_many(database):
     assert ids(history.page("", "", None, "", 10)) == [9, 8, 7]
 
 
+def test_a_responses_request_counts_towards_the_limit_with_its_job(database):
+    history = History(database)
+    history.add([ended(n) for n in range(4)])
+    for n in range(5):
+        history.responses.add(f"job-{n:03}", b"x" * 10_000)
+
+    history.trim(ended_before=0, max_bytes=25_000)
+
+    assert ids(history.page("", "", None, "", 10)) == [3, 2]
+    assert sorted(history.responses.outside_history()) == ["job-000", "job-001", "job-004"]
+
+
 @pytest.fixture(scope="module")
 def api(shared_stack, postgres):
     shared_stack.add_puppet("echo")

@@ -106,6 +106,6 @@ async def _read(producer: Producer, name: str) -> RegisteredModel:
     listing = msgspec.json.decode(listed, type=Listing)
     signed = await producer.redis.command("HGET", keys.SIGNATURES, name)
     signature = msgspec.json.decode(signed, type=Signature) if signed else None
-    model = RegisteredModel(listing, _BUILT_IN.get(listing.runtime, signature))
+    model = RegisteredModel(listing, _BUILT_IN.get(listing.acts_as, signature))
     _cached(producer)[name] = time.monotonic(), model
     return model

@@ -50,6 +50,11 @@ async def run(
         Submission(model, msgspec.Raw(values.encode(work.input)), work.params, priority, deadline_s)
         for work in works
     ]
+    return [job.output for job in await run_to_end(request, submissions, wait_s)]
+
+
+async def run_to_end(request: Request, submissions: list[Submission], wait_s: float) -> list[Ended]:
+    """Gives the jobs if they all succeed. The first error cancels the others."""
     if len(submissions) == 1:
         return [await _run_one(request, submissions[0], wait_s)]
     return await _run_together(request, submissions, wait_s)
@@ -61,7 +66,7 @@ def job_each(inputs: Sequence[Any], params: dict[str, Any]) -> list[Work]:
     return [Work(input, params) for input in inputs]
 
 
-async def _run_one(request: Request, submission: Submission, wait_s: float) -> msgspec.Raw:
+async def _run_one(request: Request, submission: Submission, wait_s: float) -> Ended:
     gateway, started = gateway_of(request), time.monotonic()
     job = await gateway.submit(request, submission, wait_s)
     if not isinstance(job, Ended):
@@ -73,12 +78,12 @@ async def _run_one(request: Request, submission: Submission, wait_s: float) -> m
             raise JobFailed("expired", f"No answer came in {wait_s:g} s, so the job was canceled.")
     if error := job.record.error:
         raise JobFailed(error.code, error.message)
-    return job.output
+    return job
 
 
 async def _run_together(
     request: Request, submissions: list[Submission], wait_s: float
-) -> list[msgspec.Raw]:
+) -> list[Ended]:
     """To each job, the first error looks like its caller leaving, which cancels it."""
     errors: list[CeleriacError] = []
     abandoned = asyncio.Event()
@@ -92,19 +97,19 @@ async def _run_together(
         await abandoned.wait()
         return {"type": "http.disconnect"}
 
-    async def attempt(submission: Submission) -> msgspec.Raw:
+    async def attempt(submission: Submission) -> Ended | None:
         try:
             return await _run_one(Request(request.scope, receive), submission, wait_s)
         except CeleriacError as error:
             errors.append(error)
             abandoned.set()
-            return msgspec.Raw()
+            return None
 
     watcher = asyncio.create_task(watch())
     try:
-        outputs = await asyncio.gather(*map(attempt, submissions))
+        jobs = await asyncio.gather(*map(attempt, submissions))
     finally:
         watcher.cancel()
     if errors:
         raise errors[0]
-    return outputs
+    return [job for job in jobs if job]

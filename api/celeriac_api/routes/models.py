@@ -9,9 +9,9 @@ from celeriac._queue import lookup, registry
 from celeriac._queue.settlements import CANCELED
 from celeriac_api import openapi
 from celeriac_api.access import caller_of, require_admin
-from celeriac_api.answers import Canceled, ModelList, ModelStatus, json_response
+from celeriac_api.answers import Canceled, ModelDetail, ModelList, OpenAIModel, json_response
 from celeriac_api.gateway import gateway_of
-from celeriac_api.status import model_status
+from celeriac_api.status import model_detail, model_status
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
@@ -23,15 +23,14 @@ _ERRORS = openapi.errors("unknown_model", "invalid_request", "forbidden")
 )
 async def list_models(request: Request) -> Response:
     """List the models, whether or not a worker serves them now."""
-    return json_response(
-        ModelList(sorted((await gateway_of(request).producer.read_cluster()).specs))
-    )
+    names = sorted((await gateway_of(request).producer.read_cluster()).specs)
+    return json_response(ModelList(names, [OpenAIModel(id=name) for name in names]))
 
 
-@router.get("/{model}", responses={200: openapi.answer(ModelStatus, "The model."), **_ERRORS})
+@router.get("/{model}", responses={200: openapi.answer(ModelDetail, "The model."), **_ERRORS})
 async def get_model(request: Request, model: str) -> Response:
     """Show a model's backlog and replicas."""
-    return json_response(model_status(await gateway_of(request).producer.read_cluster(), model))
+    return json_response(model_detail(await gateway_of(request).producer.read_cluster(), model))
 
 
 @router.post(

@@ -9,12 +9,16 @@ from celeriac_api.gateway import Gateway, gateway_of
 from celeriac_api.job_responses import describe, job_response
 from celeriac_api.problems import problem
 from celeriac_api.reading import preferred_wait_s, read_submission, wait_s_of
+from celeriac_api.routes.events import EVENT_STREAM, event_response
 
 router = APIRouter(tags=["jobs"])
 
 _DEFAULT_WAIT_S = 30
 _RESPONSES = {
-    200: openapi.answer(Job, "The job succeeded within the wait."),
+    200: {
+        "description": "The job succeeded within the wait. With `stream`, its events.",
+        "content": openapi.answer(Job, "")["content"] | EVENT_STREAM,
+    },
     202: openapi.answer(Job, "The job goes on. `Location` is where to poll it."),
     **openapi.errors(
         *("unknown_model", "too_large", "invalid_request", "idempotency_conflict", "forbidden"),
@@ -39,8 +43,9 @@ _RESPONSES = {
 async def predict(request: Request) -> Response:
     """Queue a job and wait for it."""
     gateway, wait_s = gateway_of(request), wait_s_of(request, _DEFAULT_WAIT_S)
-    job = await gateway.submit(request, await read_submission(request), wait_s)
-    return await _waited_for(gateway, job)
+    if (submission := await read_submission(request)).streamed:
+        return event_response(gateway, await gateway.submit(request, submission, 0))
+    return await _waited_for(gateway, await gateway.submit(request, submission, wait_s))
 
 
 @router.post(
@@ -54,7 +59,9 @@ async def predict(request: Request) -> Response:
 async def submit(request: Request) -> Response:
     """Queue a job."""
     gateway, wait_s = gateway_of(request), preferred_wait_s(request)
-    job = await gateway.submit(request, await read_submission(request), wait_s or 0)
+    if (submission := await read_submission(request)).streamed:
+        return event_response(gateway, await gateway.submit(request, submission, 0))
+    job = await gateway.submit(request, submission, wait_s or 0)
     if wait_s is None:
         return await job_response(gateway.producer, job, 202)
     response = await _waited_for(gateway, job)

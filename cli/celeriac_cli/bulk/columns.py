@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from celeriac_cli.bulk.errors import BadFile
+from celeriac._rows import BadFile
 
 HEADER_WITHIN_LINES = 30
 _DELIMITERS = ",;\t|"

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import msgspec
 
 from celeriac._jobs import JobError
-from celeriac_cli.bulk.errors import BadFile
+from celeriac._rows import BadFile
 
 _LINE_START = b'{"row"'
 

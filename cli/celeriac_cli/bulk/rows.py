@@ -7,16 +7,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from celeriac._rows import MAX_LINE, NOT_UTF_8, BadFile, BadRow, decode_row, json_lines, text_lines
 from celeriac_cli.bulk.columns import HEADER_WITHIN_LINES, Header, find_header, listed, matches
-from celeriac_cli.bulk.errors import BadFile, BadRow
 
 _FORMAT_OF = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", ".txt": "text"}
-# Well past the gateway's limit, where a row fails alone. This one only bounds memory.
-_MAX_LINE = 64 * 2**20
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_NOT_UTF_8 = "is not UTF-8 text; save the file as UTF-8"
 
 
 class RowFile:
@@ -42,7 +37,7 @@ class RowFile:
             if self._format == "csv":
                 yield from _table_rows(self._lines(), self._column)
             elif self._format == "jsonl":
-                yield from _json_rows(self._lines(), self._column)
+                yield from (_json_row(*line, self._column) for line in json_lines(self._lines()))
             else:
                 yield from _text_rows(self._lines())
         except BadFile as error:
@@ -62,15 +57,7 @@ class RowFile:
         return total
 
     def _lines(self) -> Iterator[str]:
-        # Bytes that are not UTF-8 are kept as surrogates, so that they spoil only their own row.
-        with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE), ""), 1):
-                # UTF-16 and spreadsheets' own formats would otherwise pass as rows of nonsense.
-                if number == 1 and (line[0] == "\udcff" or "\0" in line.rstrip("\0\n")):
-                    raise BadFile(f"It {_NOT_UTF_8}.")
-                if len(line) == _MAX_LINE:
-                    raise BadFile(f"Line {number} is past the limit of {_MAX_LINE:,} characters.")
-                yield line
+        return text_lines(self.path.open("rb"))
 
 
 def _text_rows(lines: Iterator[str]) -> Iterator[str | BadRow]:
@@ -79,24 +66,9 @@ def _text_rows(lines: Iterator[str]) -> Iterator[str | BadRow]:
             yield _decoded(number, text)
 
 
-def _json_rows(lines: Iterator[str], column: str | None) -> Iterator[Any]:
-    is_first = True
-    for number, line in enumerate(lines, 1):
-        if text := line.strip():
-            if is_first and text in ("[", "{", "[{"):
-                raise BadFile("It is JSON over many lines, and JSON Lines has one value a line.")
-            is_first = False
-            yield _json_row(number, text, column)
-
-
 def _json_row(number: int, text: str, column: str | None) -> Any:
-    try:
-        value = msgspec.json.decode(text)
-    except UnicodeError:
-        return BadRow(number, _NOT_UTF_8)
-    except (ValueError, RecursionError) as error:
-        return BadRow(number, f"can't be read: {error}")
-    if not column:
+    value = decode_row(number, text)
+    if isinstance(value, BadRow) or not column:
         return value
     if not isinstance(value, dict):
         return BadRow(number, f"is not an object, so it has no {column!r}")
@@ -111,7 +83,7 @@ def _json_row(number: int, text: str, column: str | None) -> Any:
 
 
 def _table_rows(lines: Iterator[str], column: str | None) -> Iterator[str | BadRow]:
-    csv.field_size_limit(_MAX_LINE)
+    csv.field_size_limit(MAX_LINE)
     top = list(islice(lines, HEADER_WITHIN_LINES))
     header = find_header(top, column)
     index, *others = matches(header.names, column or "")
@@ -156,4 +128,4 @@ def _cell(number: int, cells: list[str], header: Header, index: int) -> str | Ba
 
 
 def _decoded(number: int, text: str) -> str | BadRow:
-    return BadRow(number, _NOT_UTF_8) if _UNDECODED.search(text) else text
+    return BadRow(number, NOT_UTF_8) if _UNDECODED.search(text) else text

@@ -16,9 +16,9 @@ from celeriac._client.calls import Calls
 from celeriac._client.shared import INPUT_FAULTS
 from celeriac._client.window import READ_AHEAD, in_order
 from celeriac._jobs import Job, JobError
+from celeriac._rows import BadRow
 from celeriac.errors import CeleriacError, UnknownJob
 from celeriac_cli.bulk import MAX_CONCURRENCY
-from celeriac_cli.bulk.errors import BadRow
 from celeriac_cli.bulk.output import Counts, Line, Output, open_output
 from celeriac_cli.bulk.rows import RowFile
 from celeriac_cli.commands import remote

@@ -37,7 +37,7 @@ def bulk(
 
     The same command resumes a run that was interrupted. Exits with 3 if some rows failed.
     """
-    from celeriac_cli.bulk.errors import BadFile
+    from celeriac._rows import BadFile
     from celeriac_cli.bulk.rows import RowFile
     from celeriac_cli.bulk.run import BulkRun
 

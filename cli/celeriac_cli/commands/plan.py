@@ -10,8 +10,8 @@ import msgspec
 from typer import Argument, BadParameter, Exit, Option, echo
 
 from celeriac import _values as values
+from celeriac._rows import BadFile, BadRow
 from celeriac.errors import ConfigError
-from celeriac_cli.bulk.errors import BadFile, BadRow
 from celeriac_cli.bulk.rows import RowFile
 from celeriac_cli.commands import options
 

@@ -32,6 +32,7 @@ def predict(
         float | None, Option(min=0, help="Stop waiting after this time. The job goes on.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the whole job.")] = False,
+    stream: Annotated[bool, Option("--stream", help="Print the text as it is generated.")] = False,
     url: remote.Url = None,
     api_key: remote.ApiKey = None,
 ) -> None:
@@ -39,11 +40,21 @@ def predict(
     import asyncio
 
     from celeriac._client.calls import output_of
+    from celeriac._client.shared import new_stream
+    from celeriac_cli.commands.streaming import print_stream
 
+    if stream and as_json:
+        raise BadParameter(
+            "It prints plain text, so it can't go with --json.", param_hint="--stream"
+        )
     value, job_params = _read_input(input), remote.read_params(params)
 
     async def run(calls: "Calls") -> "Job":
         await remote.check_model(calls, model)
+        if stream:
+            return await print_stream(
+                new_stream(calls, model, value, job_params, priority, deadline_s, timeout_s)
+            )
         # Submitted apart from the wait, so that the id is known if Ctrl-C comes.
         job = await calls.submit(
             model, value, job_params, priority, deadline_s, timeout_s=timeout_s
@@ -61,7 +72,8 @@ def predict(
         remote.print_json(job)
     output_of(job)
     if not as_json:
-        remote.print_json(job.output, indent=0)
+        if not stream:
+            remote.print_json(job.output, indent=0)
         for warning in job.warnings:
             remote.tell(f"Warning: {warning}")
 

@@ -7,7 +7,6 @@ import time
 from contextlib import closing, suppress
 
 from celeriac._cluster import Cluster
-from celeriac._manifest import TEXT_RUNTIMES
 from celeriac._queue import registry
 from celeriac._queue.blocking_connection import BlockingConnection
 from celeriac._repository import ModelEntry, Repository
@@ -15,6 +14,7 @@ from celeriac._settings import Settings
 from celeriac.errors import StoreUnavailable
 
 _LOOK_EVERY_S = 0.25
+_TEXT_RUNTIMES = ("seq2seq", "text-generation", "text-classification", "embedding")
 _SAMPLE_TEXT = (
     "The town library will close for three months from March while its roof is repaired. "
     "Books can be borrowed from a van in the market square on Tuesdays and Fridays."
@@ -96,4 +96,4 @@ def _state(cluster: Cluster, entry: ModelEntry) -> str:
 def _sample(entry: ModelEntry) -> object:
     if entry.manifest.examples:
         return entry.manifest.examples[0]
-    return _SAMPLE_TEXT if entry.manifest.runtime in TEXT_RUNTIMES else None
+    return _SAMPLE_TEXT if entry.spec().acts_as in _TEXT_RUNTIMES else None

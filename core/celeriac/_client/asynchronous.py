@@ -4,7 +4,8 @@ from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from typing import Any, Self
 
 from celeriac._client.calls import Calls, Params, output_of
-from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapper
+from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapper, new_stream
+from celeriac._client.stream import OnQueued, Stream
 from celeriac._client.window import in_order
 from celeriac._jobs import Priority
 
@@ -14,6 +15,11 @@ class AsyncJob(JobView):
 
     async def result(self, timeout_s: float | None = None) -> Any:
         return await self._result(timeout_s)
+
+    def stream(
+        self, timeout_s: float | None = None, *, on_queued: OnQueued = None
+    ) -> AsyncGenerator[str, None]:
+        return _texts(self._stream(timeout_s), on_queued)
 
     async def refresh(self) -> None:
         await self._refresh()
@@ -53,6 +59,20 @@ class AsyncClient:
             await self._calls.run(model, input, params, priority, deadline_s, timeout_s)
         )
 
+    def stream(
+        self,
+        model: str,
+        input: Any,
+        params: Params = None,
+        *,
+        priority: Priority = "normal",
+        deadline_s: float | None = None,
+        timeout_s: float | None = None,
+        on_queued: OnQueued = None,
+    ) -> AsyncGenerator[str, None]:
+        stream = new_stream(self._calls, model, input, params, priority, deadline_s, timeout_s)
+        return _texts(stream, on_queued)
+
     async def submit(
         self,
         model: str,
@@ -85,3 +105,12 @@ class AsyncClient:
     ) -> AsyncGenerator[Any, None]:
         predict = mapper(self._calls, model, inputs, params, priority, return_exceptions)
         return in_order(predict, inputs, concurrency)
+
+
+async def _texts(stream: Stream, on_queued: OnQueued) -> AsyncGenerator[str, None]:
+    try:
+        while not stream.is_done:
+            if text := stream.text_of(await stream.next(), on_queued):
+                yield text
+    finally:
+        await stream.close()

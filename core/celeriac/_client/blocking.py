@@ -2,16 +2,18 @@
 
 import asyncio
 import os
+import sys
 import threading
 import weakref
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, Self, TypeVar
 
 from celeriac._client.calls import Calls, Params, output_of
 from celeriac._client.connection import Connection
-from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapper
+from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapper, new_stream
+from celeriac._client.stream import CANCEL_S, OnQueued, Stream
 from celeriac._client.window import is_due, limited
 from celeriac._jobs import Priority
 
@@ -24,6 +26,12 @@ class Job(JobView):
     def result(self, timeout_s: float | None = None) -> Any:
         """Wait for the output. Raises `JobFailed`, or `WaitTimeout` while the job goes on."""
         return _run(self._calls, self._result(timeout_s))
+
+    def stream(
+        self, timeout_s: float | None = None, *, on_queued: OnQueued = None
+    ) -> Generator[str, None, None]:
+        """Yield its text from the start, as `Client.stream` does. Leaving early cancels nothing."""
+        return _texts(self._calls, self._stream(timeout_s), on_queued)
 
     def refresh(self) -> None:
         """Read the job's state again, without waiting."""
@@ -75,6 +83,24 @@ class Client:
         """
         work = self._calls.run(model, input, params, priority, deadline_s, timeout_s)
         return output_of(_run(self._calls, work))
+
+    def stream(
+        self,
+        model: str,
+        input: Any,
+        params: Params = None,
+        *,
+        priority: Priority = "normal",
+        deadline_s: float | None = None,
+        timeout_s: float | None = None,
+        on_queued: OnQueued = None,
+    ) -> Generator[str, None, None]:
+        """Run one job, and yield its text as it is generated. Leaving early cancels the job.
+
+        While the job waits, `on_queued` is called with its position and its ETA in seconds.
+        """
+        stream = new_stream(self._calls, model, input, params, priority, deadline_s, timeout_s)
+        return _texts(self._calls, stream, on_queued)
 
     def submit(
         self,
@@ -175,6 +201,17 @@ def _result(future: Future[T]) -> T:
 
 def _run(calls: Calls, work: Coroutine[Any, Any, T]) -> T:
     return _result(_start(calls, work))
+
+
+def _texts(calls: Calls, stream: Stream, on_queued: OnQueued) -> Generator[str, None, None]:
+    try:
+        while not stream.is_done:
+            if text := stream.text_of(_run(calls, stream.next()), on_queued):
+                yield text
+    finally:
+        # The garbage collector may run this at exit, or on the loop's own thread.
+        if not sys.is_finalizing():
+            wait([_start(calls, stream.close())], CANCEL_S)
 
 
 def _close(connection: Connection) -> Future[None]:

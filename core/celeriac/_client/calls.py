@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from celeriac import _values as values
@@ -31,6 +31,14 @@ _SHORTEST_POLL_S = 0.1
 _SEGMENT = re.compile(r"(?!\.\.?$)[!-.0-~]{1,128}")
 
 
+class Post(NamedTuple):
+    """A request that queues a job. Its key makes it safe to send again when the answer was lost."""
+
+    path: str
+    body: bytes
+    headers: dict[str, str]
+
+
 class Calls:
     def __init__(self, url: str | None, api_key: str | None, retry_s: float) -> None:
         self.connection = Connection(url, api_key)
@@ -49,7 +57,7 @@ class Calls:
         metadata: Mapping[str, Any] | None = None,
     ) -> Job:
         body = _body(input, params, priority, deadline_s, webhook, metadata)
-        policy = self._policy_for(timeout_s, deadline_s)
+        policy = self.policy_for(timeout_s, deadline_s)
         return await self._post(model, body, idempotency_key, policy, wait_s=0)
 
     async def run(
@@ -63,7 +71,7 @@ class Calls:
     ) -> Job:
         """Submit a job and wait for its end."""
         body = _body(input, params, priority, deadline_s)
-        policy = self._policy_for(timeout_s, deadline_s)
+        policy = self.policy_for(timeout_s, deadline_s)
         job = await self._post(model, body, None, policy, _LONG_POLL_S)
         return await self._follow(job, policy)
 
@@ -83,7 +91,7 @@ class Calls:
         return await self._follow(job, policy) if wait else job
 
     async def wait(self, job: Job, timeout_s: float | None = None) -> Job:
-        return await self._follow(job, self._policy_for(timeout_s))
+        return await self._follow(job, self.policy_for(timeout_s))
 
     async def get(self, job_id: str) -> Job:
         return await self.connection.request("GET", job_path(job_id), Job, self.policy)
@@ -92,7 +100,7 @@ class Calls:
         path = job_path(job_id) + "/cancel"
         return await self.connection.request("POST", path, Job, self.policy)
 
-    def _policy_for(self, timeout_s: float | None, deadline_s: float | None = None) -> RetryPolicy:
+    def policy_for(self, timeout_s: float | None, deadline_s: float | None = None) -> RetryPolicy:
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
         policy = replace(self.policy, until=until)
         if deadline_s is None:
@@ -104,11 +112,7 @@ class Calls:
     async def _post(
         self, model: str, body: bytes, key: str | None, policy: RetryPolicy, wait_s: float
     ) -> Job:
-        if key is not None and not re.fullmatch(r"[ -~]+", key):
-            raise InvalidRequest("An idempotency key must be printable ASCII, and not empty.")
-        # The key makes it safe to send this again when the answer was lost.
-        headers = {"Idempotency-Key": key or uuid.uuid4().hex}
-        path = model_path(model) + ("/predict" if wait_s else "/jobs")
+        path, _, headers = _post_to(model, "predict" if wait_s else "jobs", body, key)
         return await self.connection.request(
             "POST", path, Job, policy, body=body, headers=headers, wait_s=wait_s
         )
@@ -154,6 +158,18 @@ def job_path(job_id: str) -> str:
     return "/v1/jobs/" + quote(job_id)
 
 
+def streamed_post(
+    model: str, input: Any, params: Params, priority: Priority, deadline_s: float | None
+) -> Post:
+    return _post_to(model, "jobs", _body(input, params, priority, deadline_s, stream=True), None)
+
+
+def _post_to(model: str, route: str, body: bytes, key: str | None) -> Post:
+    if key is not None and not re.fullmatch(r"[ -~]+", key):
+        raise InvalidRequest("An idempotency key must be printable ASCII, and not empty.")
+    return Post(f"{model_path(model)}/{route}", body, {"Idempotency-Key": key or uuid.uuid4().hex})
+
+
 def _body(
     input: Any,
     params: Params,
@@ -161,6 +177,7 @@ def _body(
     deadline_s: float | None = None,
     webhook: str | None = None,
     metadata: Mapping[str, Any] | None = None,
+    stream: bool = False,
 ) -> bytes:
     request = {
         "input": input,
@@ -171,6 +188,8 @@ def _body(
     }
     if metadata is not None:  # A gateway from before this member would refuse a null.
         request["metadata"] = dict(metadata)
+    if stream:
+        request["stream"] = True
     try:
         return values.encode(request)
     except (TypeError, ValueError, RecursionError) as error:

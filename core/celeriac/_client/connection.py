@@ -9,7 +9,8 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TypeVar
 
 import aiohttp
@@ -17,6 +18,7 @@ from yarl import URL
 
 from celeriac._client.errors import GatewayUnreachable, UnexpectedAnswer, read_answer
 from celeriac._client.retries import RetryPolicy
+from celeriac._jobs import Job
 from celeriac.errors import CeleriacError, ConfigError
 
 T = TypeVar("T")
@@ -27,6 +29,8 @@ _ANSWER_S = 60
 """For sending a request and reading its answer, on top of the wait that it asks for."""
 _LAST_ANSWER_S = 2
 """The same, once the caller's time is up."""
+_SILENT_STREAM_S = 20
+"""A gateway sends a heartbeat every 5 s."""
 
 
 class Connection:
@@ -38,6 +42,7 @@ class Connection:
                 raise ConfigError("The API key has a space or a character that no key has.")
             self._headers["Authorization"] = f"Bearer {api_key}"
         self.on_retry: Callable[[CeleriacError], None] = lambda _: None
+        self.on_close: set[Callable[[], Awaitable[None]]] = set()
         # A session works only on the loop that made it, and a forked child has a loop of its own.
         self._sessions: dict[asyncio.AbstractEventLoop, aiohttp.ClientSession] = {}
 
@@ -54,16 +59,38 @@ class Connection:
         wait_s: float = 0,
     ) -> T:
         """With `wait_s`, the gateway is asked to wait that long, or for what time is left."""
-        failing_since: float | None = None
-        while True:
-            left_s = max(0.0, policy.until - time.monotonic())
+
+        async def send(left_s: float) -> T:
             held_s = min(wait_s, left_s)
+            url = f"{self.url}{path}?wait_s={held_s:.3f}" if wait_s else self.url + path
             timeout = aiohttp.ClientTimeout(
                 total=min(held_s + _ANSWER_S, left_s + _LAST_ANSWER_S), sock_connect=_CONNECT_S
             )
-            url = f"{self.url}{path}?wait_s={held_s:.3f}" if wait_s else self.url + path
+            with self.network_errors():
+                async with await self._send(method, url, query, body, headers, timeout) as response:
+                    content = await response.read()
+            return read_answer(answer, self.url, response.status, response.headers, content)
+
+        return await self.retrying(policy, send)
+
+    async def open_events(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], left_s: float
+    ) -> aiohttp.ClientResponse:
+        """Gives an event stream whose body is still to be read. Use it in `network_errors`."""
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=_SILENT_STREAM_S)
+        async with asyncio.timeout(min(_ANSWER_S, left_s + _LAST_ANSWER_S)):
+            response = await self._send(method, self.url + path, None, body, headers, timeout)
+            if response.status == 200 and response.content_type == "text/event-stream":
+                return response
+            read_answer(Job, self.url, response.status, response.headers, await response.read())
+        raise UnexpectedAnswer(f"{self.url} did not answer with events.")
+
+    async def retrying(self, policy: RetryPolicy, attempt: Callable[[float], Awaitable[T]]) -> T:
+        """`attempt` takes the seconds that the caller has left."""
+        failing_since: float | None = None
+        while True:
             try:
-                return await self._send(method, url, answer, query, body, headers, timeout)
+                return await attempt(max(0.0, policy.until - time.monotonic()))
             except CeleriacError as error:
                 now = time.monotonic()
                 failing_since = failing_since or now
@@ -76,30 +103,15 @@ class Connection:
             await asyncio.sleep(pause_s)
 
     async def close(self) -> None:
+        await asyncio.gather(*(close() for close in self.on_close))
         if session := self._sessions.pop(asyncio.get_running_loop(), None):
             await session.close()
 
-    async def _send(
-        self,
-        method: str,
-        url: str,
-        answer: type[T],
-        query: Mapping[str, str] | None,
-        body: bytes | None,
-        headers: Mapping[str, str] | None,
-        timeout: aiohttp.ClientTimeout,
-    ) -> T:
+    @contextmanager
+    def network_errors(self) -> Iterator[None]:
+        """Raises aiohttp's errors as ours."""
         try:
-            async with self._session().request(
-                method,
-                url,
-                params=query,
-                data=body,
-                headers=headers,
-                timeout=timeout,
-                allow_redirects=False,
-            ) as response:
-                content = await response.read()
+            yield
         except aiohttp.ClientSSLError as error:
             raise ConfigError(f"TLS to {self.url} failed: {error.os_error}") from error
         except aiohttp.ClientResponseError as error:
@@ -107,7 +119,24 @@ class Connection:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise GatewayUnreachable(f"No gateway answers at {self.url}: {_why(error)}.") from error
 
-        return read_answer(answer, self.url, response.status, response.headers, content)
+    async def _send(
+        self,
+        method: str,
+        url: str,
+        query: Mapping[str, str] | None,
+        body: bytes | None,
+        headers: Mapping[str, str] | None,
+        timeout: aiohttp.ClientTimeout,
+    ) -> aiohttp.ClientResponse:
+        return await self._session().request(
+            method,
+            url,
+            params=query,
+            data=body,
+            headers=headers,
+            timeout=timeout,
+            allow_redirects=False,
+        )
 
     def _session(self) -> aiohttp.ClientSession:
         loop = asyncio.get_running_loop()

@@ -32,6 +32,13 @@ class WaitTimeout(CeleriacError, TimeoutError):
     job_id: str
 
 
+class StreamRestarted(CeleriacError):
+    """The text so far is not that of the job's output. The job goes on, under `job_id`."""
+
+    code = "stream_restarted"
+    job_id: str
+
+
 class _Problem(msgspec.Struct):
     code: str
     detail: str

@@ -5,7 +5,8 @@ from datetime import datetime
 from typing import Any
 
 from celeriac import _values as values
-from celeriac._client.calls import Calls, Params, output_of
+from celeriac._client.calls import Calls, Params, output_of, streamed_post
+from celeriac._client.stream import Stream
 from celeriac._jobs import Job, JobError, Priority, Status, Timings, Usage
 from celeriac.errors import InvalidInput, InvalidRequest, JobFailed, TooLarge
 
@@ -56,12 +57,29 @@ class JobView:
         self._see(await self._calls.wait(self._document, timeout_s))
         return output_of(self._document)
 
+    def _stream(self, timeout_s: float | None) -> Stream:
+        return Stream(self._calls.connection, self._calls.policy_for(timeout_s), self.id, self._see)
+
     async def _refresh(self) -> None:
         self._see(await self._calls.get(self.id))
 
     async def _cancel(self) -> bool:
         self._see(await self._calls.cancel(self.id))
         return self.status == "canceled"
+
+
+def new_stream(
+    calls: Calls,
+    model: str,
+    input: Any,
+    params: Params,
+    priority: Priority,
+    deadline_s: float | None,
+    timeout_s: float | None,
+) -> Stream:
+    """The stream of a job that is queued when it is first read."""
+    post = streamed_post(model, input, params, priority, deadline_s)
+    return Stream(calls.connection, calls.policy_for(timeout_s, deadline_s), post)
 
 
 def mapper(

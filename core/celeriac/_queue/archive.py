@@ -1,5 +1,6 @@
 """The log of outcomes that the keeper copies to SQL."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from celeriac._jobs import Ended, decode_entry
@@ -51,9 +52,27 @@ async def unarchived(redis: Connection) -> Unarchived:
 
 async def mark_archived(redis: Connection, batch: Unarchived, result_ttl_s: float) -> bool:
     """Gives whether there is more to do at once."""
-    ids, count = " ".join(batch.ids), len(batch.ids)
+    # No Celery client reads these, and they would make Redis grow with the size of a batch.
+    unwanted = {job.record.id for job, _ in batch.jobs if job.record.in_batch}
     return bool(
         await redis.script(
-            "mark_archived", ids=ids, count=count, failed=batch.failed, ttl_s=result_ttl_s
+            "mark_archived",
+            first=batch.ids[0] if batch.ids else None,
+            count=len(batch.ids),
+            kept=" ".join(job_id for job_id in batch.ids if job_id not in unwanted),
+            unwanted=list(unwanted),
+            failed=batch.failed,
+            ttl_s=result_ttl_s,
         )
     )
+
+
+async def is_behind(redis: Connection) -> bool:
+    """Whether so many outcomes wait that the keeper archives them without a pause."""
+    return bool(await redis.command("LLEN", keys.OUTCOMES) >= CHUNK)
+
+
+async def forget_transient(redis: Connection, ids: Sequence[str]) -> None:
+    """Delete those of these results that stay out of history, and so only wait to expire."""
+    if ids:
+        await redis.send(*(("PEXPIRE", keys.RESULT + job_id, 0, "XX") for job_id in ids))

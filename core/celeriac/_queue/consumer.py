@@ -53,6 +53,8 @@ class Claim:
     """Whether the model's queue has jobs left."""
     other: str | None
     """Another model that may have work."""
+    has_high: bool = False
+    """Whether high jobs are left, for which a replica that held jobs had no room."""
 
 
 class _Log(msgspec.Struct):
@@ -147,11 +149,16 @@ class Consumer:
                 others=None if wait else others or None,
                 **asked,
             )
-            _, dropped, more, other, token, taken = reply
+            _, dropped, more, other, token, taken, streamed, has_high = reply
             self._drop(dropped.split() if dropped else ())
+            for job_id in (streamed or b"").decode().split():
+                if job := self.running.get(job_id):
+                    job.record.streamed = True
             jobs = [await self._open(blob, length, token) for _, blob, length in taken]
             other = (woken[0] if woken else other or b"").decode().removeprefix(keys.WAKEUP)
-            return self._accept(model, jobs, bool(more), other)
+            claim = self._accept(model, jobs, bool(more), other)
+            claim.has_high = bool(has_high)
+            return claim
 
         return await self._persist(self._redis, attempt)
 
@@ -228,6 +235,8 @@ class Consumer:
             if not each.events:
                 self._logs.pop(each.id, None)
         self._drop(reply[0])
+        # Redis may still count a job as held here, if it is only the log's end that it has lost.
+        self._must_recover |= bool(reply[0])
         return reply
 
     async def _recover(self) -> None:
@@ -253,7 +262,7 @@ class Consumer:
             job.payload = await self._redis.download(keys.PAYLOAD + record.id) or b""
         elif record.input_file and self._files:
             job.payload = await self._read_file(self._files, record.caller, record.input_file)
-        if record.streamed and record.attempts > 1:
+        if record.has_log:
             events = await self._redis.command("LRANGE", keys.EVENTS + record.id, 0, -1)
             job.events, job.logged = list(map(msgspec.json.decode, events)), len(events)
         return job

@@ -1,7 +1,7 @@
 """The file store: a folder or an S3 prefix, for what is too large for Redis.
 
-A file lies under its owner, the name of an API key. Its own name starts with its job's id, and the
-keeper deletes it once no job refers to it.
+A file lies under its owner, the name of an API key. A job's file has a name that starts with the
+job's id, and the keeper deletes it once no job refers to it. An upload has its own id for a name.
 """
 
 import os
@@ -9,9 +9,9 @@ import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from celeriac.errors import ConfigError, StoreUnavailable
 
@@ -20,18 +20,21 @@ MAX_OUTPUT_IN_REDIS_BYTES = 16 * 2**20
 
 _READ_BYTES = 2**20
 _ANONYMOUS = "-"  # No key's name starts so.
-_NAME = re.compile(r"[0-9a-f-]{36}\.[0-9a-f]{16}")
+_PART_BYTES = 8 * 2**20  # S3 takes up to 10,000 parts, and each is held in memory.
 
 
 class FileStore:
     """Its calls block. They raise FileNotFoundError for a missing file, or StoreUnavailable."""
+
+    NAME = re.compile(r"[0-9a-f-]{36}\.[0-9a-f]{16}")
+    _FOLDER = "jobs"
 
     def __init__(self, url: str) -> None:
         self._is_local = not url.startswith("s3://")
         self._root = url.removeprefix("s3://").rstrip("/")
 
     @classmethod
-    def at(cls, url: str | None) -> "FileStore | None":
+    def at(cls, url: str | None) -> Self | None:
         store = cls(url) if url else None
         if store and not store._is_local:
             store._storage  # noqa: B018 - A missing library should stop a role as it starts.
@@ -40,14 +43,13 @@ class FileStore:
     def write(self, owner: str | None, job_id: str, chunks: Iterable[bytes]) -> str:
         """Gives the file's name. It is new each time, so a late writer can't change a result."""
         name = f"{job_id}.{secrets.token_hex(8)}"
-        path = self._path(owner, name)
-        with _reaching_store(missing_is_outage=True), self._storage.open(path, "wb") as file:
-            for chunk in chunks:
-                file.write(chunk)
-            if self._is_local:
-                file.flush()
-                os.fsync(file.fileno())
+        self.create(owner, name).write_all(chunks)
         return name
+
+    def create(self, owner: str | None, name: str) -> "Writer":
+        with _reaching_store(missing_is_outage=True):
+            file = self._storage.open(self._path(owner, name), "wb", block_size=_PART_BYTES)
+        return Writer(file, self._is_local)
 
     def read(self, owner: str | None, name: str) -> Iterator[bytes]:
         with (
@@ -74,15 +76,16 @@ class FileStore:
     def list(self) -> list[tuple[str | None, str]]:
         """Each file's owner and name. Others' files in the same place are left out."""
         with _reaching_store(missing_is_outage=True):
-            paths = [path.split("/")[-2:] for path in self._storage.find(f"{self._root}/jobs")]
+            found = self._storage.find(f"{self._root}/{self._FOLDER}")
+        paths = [path.split("/")[-2:] for path in found]
         return [
             (None if owner == _ANONYMOUS else owner, name)
             for owner, name in paths
-            if _NAME.fullmatch(name)
+            if self.NAME.fullmatch(name)
         ]
 
     def _path(self, owner: str | None, name: str) -> str:
-        return f"{self._root}/jobs/{owner or _ANONYMOUS}/{name}"
+        return f"{self._root}/{self._FOLDER}/{owner or _ANONYMOUS}/{name}"
 
     @cached_property
     def _storage(self) -> Any:
@@ -96,6 +99,38 @@ class FileStore:
             raise ConfigError(
                 "CELERIAC_FILES_URL needs the S3 library: pip install '.[s3]'"
             ) from error
+
+
+class UploadStore(FileStore):
+    """The content of the files of `/v1/files`. A caller and an id find it, with no database."""
+
+    NAME = re.compile(r"file-[0-9a-f]{32}")
+    _FOLDER = "uploads"
+
+
+class Writer:
+    """Each call blocks only for the store, so a slow sender need not hold a thread."""
+
+    def __init__(self, file: Any, is_local: bool) -> None:
+        self.size = 0
+        self._file = file
+        self._is_local = is_local
+
+    def write(self, chunk: bytes) -> None:
+        with _reaching_store(missing_is_outage=True):
+            self._file.write(chunk)
+        self.size += len(chunk)
+
+    def close(self) -> None:
+        with _reaching_store(missing_is_outage=True), self._file:
+            if self._is_local:
+                self._file.flush()
+                os.fsync(self._file.fileno())
+
+    def write_all(self, chunks: Iterable[bytes]) -> None:
+        with closing(self):
+            for chunk in chunks:
+                self.write(chunk)
 
 
 def job_of(name: str) -> str:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
 from celeriac._jobs import Ended, decode_entry
 from celeriac._logs import Outage
@@ -33,6 +33,7 @@ class Listener:
         self._redis = AsyncConnection(url, self._on_message)
         self._on_cluster_change = on_cluster_change
         self._waiters: dict[str, list[Waiter]] = {}
+        self._readers: dict[str, list[Callable[[bytes], None]]] = {}
 
     def expect(self, job_id: str) -> Waiter:
         """Call it before the job can end, and `forget` the waiter afterwards."""
@@ -46,7 +47,22 @@ class Listener:
         if not waiters:
             del self._waiters[job_id]
 
+    @contextmanager
+    def forwarding(self, job_id: str, on_message: Callable[[bytes], None]) -> Iterator[None]:
+        """Pass on all of a job's messages, and an empty one whenever some may have been lost."""
+        readers = self._readers.setdefault(job_id, [])
+        readers.append(on_message)
+        try:
+            yield
+        finally:
+            readers.remove(on_message)
+            if not readers:
+                del self._readers[job_id]
+
     def resolve_all(self) -> None:
+        for readers in self._readers.values():
+            for on_message in readers:
+                on_message(b"")
         for waiters in self._waiters.values():
             for waiter in waiters:
                 resolve(waiter)
@@ -75,5 +91,9 @@ class Listener:
             return
         for line in data.split(b"\n"):
             job_id, _, entry = line.partition(b" ")
+            for on_message in self._readers.get(job_id.decode(), ()):
+                on_message(entry)
+            if entry[:1].isdigit():  # The number of an entry in the job's log.
+                continue
             for waiter in self._waiters.get(job_id.decode(), ()):
                 resolve(waiter, decode_entry(entry) if entry else None)

@@ -29,6 +29,7 @@ class Query(msgspec.Struct, omit_defaults=True):
     listener: str | None = None
     is_step: bool = False
     """A run keeps its steps' results, even those that have left the result backend."""
+    wants_log: bool = False
 
 
 class Place(msgspec.Struct):

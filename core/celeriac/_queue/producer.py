@@ -2,19 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from celeriac._cluster import Cluster, ModelSpec
 from celeriac._jobs import Ended, Record
-from celeriac._queue import keys, lookup, registry
+from celeriac._queue import lookup, registry
 from celeriac._queue.async_connection import AsyncConnection
 from celeriac._queue.coalescer import Coalescer
 from celeriac._queue.enqueue import Enqueuer
+from celeriac._queue.event_log import LogReader
 from celeriac._queue.files import FileStore
 from celeriac._queue.listener import Listener, Waiter, resolve
 from celeriac._queue.lookup import Found, Live, Query
@@ -36,7 +35,7 @@ class Producer:
         self._enqueuer = Enqueuer(self.redis, files, lambda: self.cluster)
         self._read = Coalescer(partial(lookup.read, self.redis))
         self._read_cluster = Coalescer(self._read_cluster_once)
-        self._is_closing = False
+        self.is_closing = False
 
     @asynccontextmanager
     async def open(self, *duties: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
@@ -53,7 +52,7 @@ class Producer:
 
     def release_waiters(self) -> None:
         """End every wait, now and from now on. The jobs go on."""
-        self._is_closing = True
+        self.is_closing = True
         self._listener.resolve_all()
 
     async def submit(
@@ -93,19 +92,13 @@ class Producer:
         await lookup.interrupt(self.redis, [found], outcome)
         return await self._read(Query(job_id))
 
-    async def events(self, job_id: str, start: int, wait_s: float) -> tuple[list[Any], Found]:
-        """A streamed job's events from number `start` on, as soon as it has one or has ended."""
-        waiter = self._listener.expect(job_id)
-        try:
-            # The job first: if it has ended by then, the events that follow are all there are.
-            found = await self._read(Query(job_id, self._listener.name))
-            log = await self.redis.command("LRANGE", keys.EVENTS + job_id, start, -1)
-            if log or not wait_s or not isinstance(found, Live):
-                return list(map(msgspec.json.decode, log)), found
-            await self._wait(waiter, wait_s)
-        finally:
-            self._listener.forget(job_id, waiter)
-        return await self.events(job_id, start, wait_s=0)
+    @contextmanager
+    def log_reader(self, job: Live | Ended) -> Iterator[LogReader]:
+        """A live job that keeps no log begins one, with the text that it has so far."""
+        query = Query(job.record.id, self._listener.name, wants_log=True)
+        reader = LogReader(job, self.redis, lambda: self._follow(query, 0, None))
+        with self._listener.forwarding(query.id, reader.on_message):
+            yield reader
 
     async def read_cluster(self) -> Cluster:
         return await self._read_cluster(None)
@@ -134,7 +127,7 @@ class Producer:
                         raise
                     look_in_s = _RETRY_READ_S
                 left_s = give_up_at - time.monotonic()
-                if left_s <= 0 or self._is_closing:
+                if left_s <= 0 or self.is_closing:
                     return last_seen
                 if ended := await self._wait(waiter, min(left_s, look_in_s)):
                     return ended
@@ -142,7 +135,7 @@ class Producer:
                 self._listener.forget(query.id, waiter)
 
     async def _wait(self, waiter: Waiter, timeout_s: float) -> Ended | None:
-        if self._is_closing:
+        if self.is_closing:
             return None
         timer = asyncio.get_running_loop().call_later(max(timeout_s, 0.001), resolve, waiter)
         try:

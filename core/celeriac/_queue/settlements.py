@@ -120,6 +120,7 @@ def finished(
 def requeued(record: Record, token: str, until_at: float | None = None) -> tuple[Settlement, bytes]:
     """Gives the settlement and the record for a job that goes back to the front of its queue."""
     waiting = msgspec.structs.replace(record, status="queued", started_at=None, batch_size=None)
+    waiting.has_log = record.streamed
     return Settlement(record.id, record.model, token, until_at=until_at), pack_record(waiting)
 
 

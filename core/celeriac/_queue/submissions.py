@@ -39,6 +39,7 @@ class Submission:
     """Whether the job keeps a log of events."""
     takes_file: bool = False
     """Whether the caller can take an output that is in the file store."""
+    in_batch: bool = False
 
 
 class EnqueueRequest(msgspec.Struct, omit_defaults=True):
@@ -73,6 +74,7 @@ def prepare(
         caller=submission.caller,
         weight=submission.weight,
         webhook=submission.webhook,
+        in_batch=submission.in_batch,
         streamed=submission.streamed,
     )
     if submission.metadata is not None:
@@ -85,7 +87,7 @@ def prepare(
         )
         record.caller, record.weight = parent.caller, parent.weight
         record.nested = spec.runtime == "pipeline"
-    elif deadline_s := submission.deadline_s or spec.deadline_s:
+    elif deadline_s := submission.deadline_s or (None if record.in_batch else spec.deadline_s):
         record.deadline_at = record.created_at + deadline_s
     request = EnqueueRequest(
         charge(record, cost), spec.max_jobs, spec.max_bytes, submission.max_queued

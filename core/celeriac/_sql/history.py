@@ -11,7 +11,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from celeriac._cursors import make_cursor, read_cursor
 from celeriac._jobs import Ended, decode_record
 from celeriac._sql.database import Database
-from celeriac._sql.tables import jobs
+from celeriac._sql.responses import Responses
+from celeriac._sql.tables import jobs, responses
 
 # What a row and its index entries take beyond their JSON, roughly.
 _ROW_OVERHEAD_BYTES = 250
@@ -29,6 +30,7 @@ class Page:
 class History:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.responses = Responses(database)
 
     def add(self, ended: Sequence[tuple[Ended, bytes | None]]) -> None:
         """Archive jobs, each with its payload if it failed. A job that is there already stays."""
@@ -42,6 +44,12 @@ class History:
                 select(jobs.c.record, jobs.c.output).where(jobs.c.id == job_id)
             ).first()
         return _ended(row) if row else None
+
+    def get_many(self, ids: Sequence[str]) -> list[Ended | None]:
+        query = select(jobs.c.id, jobs.c.record, jobs.c.output).where(jobs.c.id.in_(ids))
+        with self._database.transaction() as connection:
+            found = {row.id: _ended(row) for row in connection.execute(query)}
+        return [found.get(job_id) for job_id in ids]
 
     def message(self, job_id: str) -> bytes | None:
         with self._database.transaction() as connection:
@@ -75,10 +83,20 @@ class History:
 
     def trim(self, ended_before: float, max_bytes: int) -> None:
         """Delete the oldest jobs until none is too old and the rest fit, a little at a time."""
+        # A response's request goes with its job, so it counts as part of it.
+        is_its_own = responses.c.job_id == jobs.c.id
+        totals = (
+            select(func.sum(jobs.c.size)),
+            select(func.sum(responses.c.size)).join(jobs, is_its_own),
+        )
         with self._database.transaction() as connection:
-            excess = int(connection.scalar(select(func.sum(jobs.c.size))) or 0) - max_bytes
-        oldest = select(jobs.c.id, jobs.c.finished_at, jobs.c.size).order_by(
-            jobs.c.finished_at, jobs.c.id
+            excess = sum(int(connection.scalar(total) or 0) for total in totals) - max_bytes
+        oldest = (
+            select(
+                jobs.c.id, jobs.c.finished_at, jobs.c.size, responses.c.size.label("request_size")
+            )
+            .outerjoin(responses, is_its_own)
+            .order_by(jobs.c.finished_at, jobs.c.id)
         )
         while True:
             with self._database.transaction() as connection:
@@ -86,7 +104,7 @@ class History:
                 for row in connection.execute(oldest.limit(_ROWS_PER_DELETE)).all():
                     if excess > 0 or row.finished_at < ended_before:
                         doomed.append(row.id)
-                        excess -= row.size
+                        excess -= row.size + (row.request_size or 0)
                 connection.execute(delete(jobs).where(jobs.c.id.in_(doomed)))
             if len(doomed) < _ROWS_PER_DELETE:
                 return

@@ -1,6 +1,17 @@
 """The tables. A change here needs a migration in `celeriac_migrations`."""
 
-from sqlalchemy import Boolean, Column, Double, Index, Integer, LargeBinary, MetaData, String, Table
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    String,
+    Table,
+)
 
 metadata = MetaData()
 
@@ -23,6 +34,15 @@ jobs = Table(
     Index("jobs_by_caller", "caller", "finished_at"),
 )
 
+# What a job doesn't keep of an OpenAI response: its request, as JSON, with its whole conversation.
+responses = Table(
+    "responses",
+    metadata,
+    Column("job_id", String(128), primary_key=True),
+    Column("size", Integer, nullable=False),
+    Column("request", LargeBinary, nullable=False),
+)
+
 # A revoked key keeps its row: that is what keeps the gateways closed after the last one.
 api_keys = Table(
     "api_keys",
@@ -35,4 +55,68 @@ api_keys = Table(
     Column("revoked_at", Double),
     Column("weight", Integer, nullable=False, server_default="1"),
     Column("max_priority", String(16)),
+)
+
+# What `/v1/files` lists. The content is in the file store.
+files = Table(
+    "files",
+    metadata,
+    Column("id", String(64), primary_key=True),
+    Column("caller", String(100)),
+    Column("filename", String(255), nullable=False),
+    Column("purpose", String(32), nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("created_at", Double, nullable=False),
+    # Deleting a file sets this. Its row and content stay while a batch reads it.
+    Column("expires_at", Double, nullable=False),
+    Index("files_by_caller", "caller", "id"),
+    Index("files_by_expiry", "expires_at"),
+)
+
+# `batches.Batch` explains the columns.
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", String(64), primary_key=True),
+    Column("caller", String(100)),
+    Column("weight", Integer, nullable=False),
+    Column("max_queued", Integer),
+    Column("endpoint", String(64), nullable=False),
+    Column("input_file_id", String(64), nullable=False),
+    Column("input_owner", String(100)),
+    Column("input_size", BigInteger, nullable=False),
+    Column("metadata", LargeBinary, nullable=False),
+    Column("keep_output_s", Double, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    Column("status", String(16), nullable=False),
+    Column("model", String(100)),
+    Column("spec", LargeBinary),
+    Column("total", Integer, nullable=False),
+    Column("completed", Integer, nullable=False),
+    Column("failed", Integer, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("errors", LargeBinary),
+    Column("output_file_id", String(64)),
+    Column("error_file_id", String(64)),
+    Column("in_progress_at", Double),
+    Column("finalizing_at", Double),
+    Column("cancelling_at", Double),
+    Column("ended_at", Double),
+    Column("lease", String(32)),
+    Column("lease_ends_at", Double, nullable=False),
+    Index("batches_by_caller", "caller", "id"),
+    Index("batches_by_end", "ended_at"),
+)
+
+# A running batch's results: the next part of its output file and of its error file.
+batch_parts = Table(
+    "batch_parts",
+    metadata,
+    Column("batch_id", String(64), primary_key=True),
+    # The count of lines that have a result, with this part's.
+    Column("lines", Integer, primary_key=True),
+    Column("output", LargeBinary, nullable=False),
+    Column("error", LargeBinary, nullable=False),
 )

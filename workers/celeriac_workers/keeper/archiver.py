@@ -2,7 +2,7 @@
 
 import time
 
-from celeriac._queue import archive
+from celeriac._queue import archive, lookup
 from celeriac._queue.connection import Connection
 from celeriac._settings import Settings
 from celeriac._sql.history import History
@@ -31,5 +31,15 @@ class Archiver:
             self._history.trim(
                 time.time() - self._settings.retention_s, self._settings.history_max_bytes
             )
+            await self._forget_responses()
             self._next_trim = time.monotonic() + min(_TRIM_EVERY_S, self._settings.retention_s)
         return more_to_do
+
+    async def _forget_responses(self) -> None:
+        """Delete the requests of the responses whose jobs are in neither Redis nor SQL."""
+        responses = self._history.responses
+        ids = responses.outside_history()
+        found = await lookup.read(self._redis, [lookup.Query(job_id) for job_id in ids])
+        if gone := {job_id for job_id, job in zip(ids, found, strict=True) if job is None}:
+            # Read again, since another keeper may have moved one from Redis to SQL meanwhile.
+            responses.delete([job_id for job_id in responses.outside_history() if job_id in gone])

@@ -5,13 +5,14 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from celeriac._logs import Outage
 from celeriac._processes import calm_collector
 from celeriac._queue.blocking_connection import BlockingConnection
-from celeriac._queue.files import FileStore
+from celeriac._queue.files import FileStore, UploadStore
 from celeriac._queue.startup import await_redis
 from celeriac._queue.upkeep import Upkeep
 from celeriac._settings import Settings
@@ -19,7 +20,8 @@ from celeriac._sql.database import Database
 from celeriac._sql.history import History
 from celeriac.errors import StoreUnavailable
 from celeriac_workers.keeper.archiver import Archiver
-from celeriac_workers.keeper.files import delete_unused_files
+from celeriac_workers.keeper.batches import run_batches
+from celeriac_workers.keeper.files import delete_expired, delete_unused_files
 from celeriac_workers.keeper.webhooks import Webhooks
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ _UPKEEP_EVERY_S = 0.2
 _ARCHIVE_EVERY_S = 0.25
 _FILES_EVERY_S = 60.0
 _RETRY_S = 0.5
+_THREADS = 16
 
 _Tick = Callable[[], Coroutine[Any, Any, bool]]
 """Does a share of a duty, and says whether there is more to do at once."""
@@ -39,11 +42,13 @@ def run_keeper(settings: Settings) -> None:
     redis.run(await_redis(redis))
     redis.close()
     calm_collector()
-    asyncio.run(_keep(settings, History(database), FileStore.at(settings.files_url)))
+    asyncio.run(_keep(settings, database, FileStore.at(settings.files_url)))
 
 
-async def _keep(settings: Settings, history: History, files: FileStore | None) -> None:
-    stop = threading.Event()
+async def _keep(settings: Settings, database: Database, files: FileStore | None) -> None:
+    stop, history = threading.Event(), History(database)
+    # The default is sized by the cores, and the duties below each hold a thread for good.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
 
@@ -68,6 +73,10 @@ async def _keep(settings: Settings, history: History, files: FileStore | None) -
                 lambda redis: partial(delete_unused_files, redis, files, history),
             )
         )
+    if uploads := UploadStore.at(settings.files_url):
+        expire = partial(delete_expired, uploads, database, settings.retention_s)
+        duties.append(in_thread("Deleting uploads", pause_s, lambda _: expire))
+        duties.append(run_batches(settings, database, uploads))
     if settings.webhook_secret:
         duties.append(Webhooks(settings, settings.webhook_secret, files).run())
     ended, _ = await asyncio.wait(

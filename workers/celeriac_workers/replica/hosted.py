@@ -5,21 +5,25 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from celeriac import _values as values
 from celeriac._cluster import ModelInfo, ModelState
 from celeriac._cost import Cost
-from celeriac._jobs import Record
+from celeriac._jobs import LEVELS, Record
 from celeriac._manifest import Manifest
 from celeriac._queue.consumer import Claimed
+from celeriac._queue.event_log import Entry
 from celeriac._queue.settlements import Outcome
 from celeriac.errors import CeleriacError, ConfigError
 from celeriac_workers.replica.link import AssignedModel
 from celeriac_workers.replica.loader import load_model
+from celeriac_workers.replica.log_writer import LogWriter
 from celeriac_workers.replica.metered import Metered, run_to_end
 from celeriac_workers.replica.outcomes import describe, failed, open_job, outcome_of
+from celeriac_workers.replica.yielding import job_to_yield
 from celeriac_workers.runtimes.base import Failure, Request, Result
 
 log = logging.getLogger(__name__)
@@ -91,7 +95,8 @@ class HostedModel(Hosted):
         self.engine: Metered | None = None
         self.held: dict[str, Record] = {}
         self._unjoined: dict[str, Request] = {}
-        self.is_generator = False
+        self._logs: dict[str, LogWriter] = {}
+        self._has_new_pieces = self.is_generator = False
         self._last_cost: Cost | None = None
 
     def info(self) -> ModelInfo:
@@ -124,11 +129,16 @@ class HostedModel(Hosted):
         opened = open_job(job, self.manifest.params, now)
         if isinstance(opened, Outcome):
             return opened
+        if self.is_generator:
+            writer = self._logs[opened.id] = LogWriter(job, self.version)
+            is_urgent = job.record.level == LEVELS["high"] and self._holds_low_jobs()
+            opened = replace(opened, tokens=writer.tokens, is_urgent=is_urgent)
         self.held[opened.id], self._unjoined[opened.id] = job.record, opened
         return None
 
     def drop(self, job_id: str) -> Record | None:
         record = self.held.pop(job_id, None)
+        self._logs.pop(job_id, None)
         if record and self._unjoined.pop(job_id, None) is None and self.engine is not None:
             self.engine.drop(job_id)
         return record
@@ -143,13 +153,40 @@ class HostedModel(Hosted):
             results += self.engine.join([self._unjoined.pop(job_id) for job_id in joining])
         if self.engine:
             results += self.engine.step()
-            if self.is_generator and any(record.streamed for record in self.held.values()):
-                events = [
-                    (piece.id, {"text": piece.text, "tokens": piece.tokens})
-                    for piece in self.engine.pieces()
-                    if self.held[piece.id].streamed
-                ]
+            self._has_new_pieces = self.is_generator
+            if self.is_generator and (ids := [r.id for r in self.held.values() if r.streamed]):
+                self._read_pieces()
+                events = [(job_id, entry) for job_id in ids for entry in self._logs[job_id].take()]
+        for result in results:
+            self._logs.pop(result.id, None)
         return events, [(self.held.pop(r.id), outcome_of(r, self.version)) for r in results]
+
+    def give_way(self) -> tuple[Record, list[Entry]] | None:
+        """Drop a low job if a high one needs its place. Gives it, and the rest of its log."""
+        if not self.is_generator or self.engine is None or self.room():
+            return None
+        held = list(self.held.values())
+        if self._holds_low_jobs():
+            self._read_pieces()
+        would_restart = {job_id for job_id, each in self._logs.items() if each.would_restart}
+        is_full = len(held) >= self.manifest.batch.max_size
+        if (record := job_to_yield(held, would_restart, is_full)) is None:
+            return None
+        entries = self._logs[record.id].take()
+        self.drop(record.id)
+        record.streamed, record.yields = True, record.yields + 1
+        return record, entries
+
+    def _holds_low_jobs(self) -> bool:
+        return any(record.level >= LEVELS["low"] for record in self.held.values())
+
+    def _read_pieces(self) -> None:
+        """Those of jobs that are not streamed are kept, in case they get a reader or yield."""
+        if self._has_new_pieces and self.engine is not None:
+            self._has_new_pieces = False
+            for piece in self.engine.pieces():
+                if writer := self._logs.get(piece.id):
+                    writer.add(piece)
 
 
 def example_requests(engine: Metered, manifest: Manifest) -> list[Request]:

@@ -35,6 +35,10 @@ def load_model(manifest: Manifest, folder: Path, device: str) -> Loaded:
         runtime: Engine | Predictor = python.load(
             _setup(manifest, file, device), class_name, folder
         )
+    elif manifest.runtime == "openai":
+        from celeriac_workers.runtimes import openai
+
+        runtime, fingerprint = openai.load(manifest), ""
     else:
         try:
             module = importlib.import_module(

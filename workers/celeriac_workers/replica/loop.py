@@ -20,7 +20,7 @@ _IDLE_WAIT_S = 0.2
 _GATHER_POLL_S = 0.002
 _STAND_BACK_S = 1.0
 # Between steps this slow, a nearby Redis gets a moment to answer, so that new jobs join at once.
-_SLOW_STEP_S, _MOMENT_S = 0.05, 0.001
+_SLOW_STEP_S, _MOMENT_SHARE = 0.05, 0.02
 
 
 class Replica:
@@ -63,7 +63,7 @@ class Replica:
             self._advance(wait_s=0)
         if not self._in_flight:
             self._in_flight = self._ask() if self._to_ask else self._wait_for_work()
-            self._advance(wait_s=_MOMENT_S if self._step_s > _SLOW_STEP_S else 0)
+            self._advance(wait_s=_MOMENT_SHARE * self._step_s if self._step_s > _SLOW_STEP_S else 0)
 
     def _advance(self, wait_s: float) -> None:
         assert self._in_flight
@@ -79,6 +79,19 @@ class Replica:
         if model.engine is not None and was_idle and claim.jobs:
             model.engine.charge(time.perf_counter() - started)
         await self._take(model, claim)
+        while claim.has_high and self._give_way(model):
+            claim = await self._consumer.exchange(model.name, model.room(), len(model.held))
+            await self._take(model, claim)
+        return True
+
+    def _give_way(self, model: HostedModel) -> bool:
+        """Hand a low job back, to go on from its log later."""
+        if model.name not in self._serving or not (yielded := model.give_way()):
+            return False
+        record, entries = yielded
+        for entry in entries:
+            self._consumer.log(record.id, entry)
+        self._finish(model, [(record, Outcome("deferred"))])
         return True
 
     async def _wait_for_work(self) -> bool:

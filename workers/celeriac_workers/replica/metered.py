@@ -23,7 +23,7 @@ class Metered(Engine):
         self._gather_s = gather_s
         self.continuous = not isinstance(engine, Batcher)
         self._meter = Meter(self.continuous)
-        self._is_warm = False
+        self._is_warm = self._is_urgent_step = False
         self._overhead_s = 0.0
         self._steps = 0
         self._starting_jobs, self._starting_s = 0, 0.0
@@ -58,6 +58,7 @@ class Metered(Engine):
         self._joined |= {r.id: (self._steps, step_limit(r.params)) for r in requests}
         for failure in failures:
             del self._joined[failure.id]
+        self._is_urgent_step |= any(request.is_urgent for request in requests)
         if self._is_warm:
             self._starting_jobs += len(requests)
             self._starting_s += seconds
@@ -86,10 +87,13 @@ class Metered(Engine):
         self._engine.drop(job_id)
 
     def _record_step(self, jobs: int, seconds: float, results: list[Result]) -> None:
-        self._steps += 1
-        if self._is_warm:
+        step_s = self._engine.decode_step_s(seconds)
+        self._steps += step_s is not None
+        is_urgent, self._is_urgent_step = self._is_urgent_step, False
+        if self._is_warm and step_s is not None:
             prompt_s = self._engine.prompt_s
-            self._meter.add_step(jobs, seconds - prompt_s)
+            if not is_urgent:  # The other jobs had no part in such a step.
+                self._meter.add_step(jobs, step_s - prompt_s)
             # A prompt may take several steps, so its time is charged once the reading has paused.
             self._starting_s += prompt_s
             if self._starting_jobs and (results or not prompt_s):

@@ -10,7 +10,7 @@ from celeriac._queue.consumer import Claimed
 from celeriac._queue.settlements import CANCELED, EXPIRED, Outcome
 from celeriac.errors import CeleriacError, ConfigError, InvalidInput
 from celeriac_workers.replica.batcher import WrongOutputs
-from celeriac_workers.runtimes.base import Answer, Request, Result
+from celeriac_workers.runtimes.base import Answer, Interrupted, Request, Result
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,7 @@ def open_job(job: Claimed, defaults: dict[str, Any], now: float) -> Request | Ou
         input, params = values.decode(task.input), defaults | task.params
     except InvalidInput as error:
         return failed(error.code, str(error))
-    tokens = [token for event in job.events for token in event.get("tokens", ())]
-    return Request(record.id, input, params, record.caller, tokens)
+    return Request(record.id, input, params, record.caller)
 
 
 def outcome_of(result: Result, version: str | None) -> Outcome:
@@ -52,6 +51,8 @@ def outcome_of(result: Result, version: str | None) -> Outcome:
         return Outcome(
             "succeeded", None, output, result.batch_size, version, result.warnings, usage
         )
+    if isinstance(result.error, Interrupted):
+        return Outcome("deferred")
     if isinstance(result.error, InvalidInput):
         return failed(result.error.code, str(result.error), version)
     log.error(

@@ -8,7 +8,7 @@ from celeriac._manifest import Manifest
 
 # Small CPU models, which share processes unless they name a group of their own.
 _SHARING_RUNTIMES = ("sklearn", "mlflow")
-_CPU_RUNTIMES = (*_SHARING_RUNTIMES, "pipeline")
+_CPU_RUNTIMES = (*_SHARING_RUNTIMES, "pipeline", "openai")
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ def pick_gpu(loads: Sequence[GpuLoad]) -> int:
 
 
 def threads_each(cores: int, slots: Mapping[Slot, Plan], manifests: Mapping[str, Manifest]) -> int:
-    """Replicas that load nothing until their first job, and pipelines, get no share held back."""
+    """Replicas that load nothing until their first job, or only wait, get no share held back."""
     busy = sum(
         any(
-            manifests[name].preload and manifests[name].runtime != "pipeline"
+            manifests[name].preload and manifests[name].runtime not in ("pipeline", "openai")
             for name in plan.models
         )
         for plan in slots.values()

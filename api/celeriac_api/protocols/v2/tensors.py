@@ -11,9 +11,9 @@ from operator import mul
 from typing import Any
 
 from celeriac import _values as values
+from celeriac._json_limits import MAX_JSON_CONTAINERS
 from celeriac.errors import InvalidRequest, TooLarge
 from celeriac_api.protocols.v2.documents import InputParameters, RequestInput
-from celeriac_api.reading import MAX_JSON_CONTAINERS
 
 MAX_ELEMENTS = 2**21
 """In all of a request's tensors. Each becomes a Python number, and then JSON."""

@@ -66,7 +66,7 @@ def answer_tensors(
     model: RegisteredModel, plan: Plan, outputs: list[Any], requested: Sequence[str]
 ) -> tuple[list[Tensor], bool]:
     """Also tells whether the tensors are the columns of a table."""
-    runtime = model.listing.runtime
+    runtime = model.listing.acts_as
     declared = {spec.name: spec.datatype for spec in declared_outputs(model)}
     output = outputs if plan.is_split else outputs[0]
     is_table = runtime != "sklearn" and _is_table(output)

@@ -2,7 +2,8 @@
 -- args: replica, jobs? = [Settlement], logs?, are_large?, busy?; blobs: the jobs' entries
 --       and to claim: model, epoch, room, holding, nested_room?, others? = [models to report work for]
 -- Returns nil if nothing was done and the call must be repeated, or {jobs that it has lost, jobs
---   that ended elsewhere, whether more wait, another model with work, the token, the jobs taken}.
+--   that ended elsewhere, whether more wait, another model with work, the token, the jobs taken,
+--   running jobs that have got a reader, whether high jobs wait beside a busy replica}.
 
 local replica, model, taken = args.replica, args.model, {}
 
@@ -10,9 +11,9 @@ local lost = settle(replica, args.jobs or NONE, args.logs, args.are_large)
 if not lost or not model then return lost and { lost } end
 
 -- An earlier epoch's call was given up on, and has arrived after the recovery from that.
-local epoch, dropped = unpack(call('HMGET', key.lease(replica), 'epoch', 'dropped'))
-if not epoch or args.epoch < tonumber(epoch) then return { lost, false, 0, false, false, taken } end
-if dropped then call('HDEL', key.lease(replica), 'dropped') end
+local epoch, dropped, streamed = unpack(call('HMGET', key.lease(replica), 'epoch', 'dropped', 'streamed'))
+if not epoch or args.epoch < tonumber(epoch) then return { lost, false, 0, false, false, taken, false, 0 } end
+if dropped or streamed then call('HDEL', key.lease(replica), 'dropped', 'streamed') end
 
 local filled = filled_lists(model)
 if filled > 0 and (args.room > 0 or args.nested_room) then
@@ -28,4 +29,5 @@ end
 
 local token = taken[1] and start_running(taken, model, replica, args.holding)
 local other = args.others and woken_among(args.others)
-return { lost, dropped, filled, other or false, token or false, taken }
+local has_high = filled > 0 and args.holding > 0 and call('EXISTS', key.list(model, HIGH)) or 0
+return { lost, dropped, filled, other or false, token or false, taken, streamed, has_high }

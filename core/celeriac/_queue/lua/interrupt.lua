@@ -10,12 +10,12 @@ for i, settlement in ipairs(args.jobs) do
     local replica = holder_of(job)
     if replica then
       stop_running(job, replica)
-      local epoch, dropped = unpack(call('HMGET', key.lease(replica), 'epoch', 'dropped'))
-      if epoch then call('HSET', key.lease(replica), 'dropped', (dropped or '') .. ' ' .. job.id) end
+      tell_replica(replica, 'dropped', job.id)
     elseif call('ZREM', key.deferred, job.id) == 0 then
       local tag = take_out(job)
       if tag and job.caller then refund(job, tag) end
     end
+    settlement.streamed = job.streamed -- Its log may have begun since the caller read it.
     finish(settlement, blobs[i + 1], call('HGET', key.listeners, job.id))
     ended = ended + 1
   end

@@ -1,14 +1,16 @@
 -- Sets a time for the results of archived jobs to go, and deletes the oldest when memory is short.
--- args: ids (in one string), count, failed = [ids whose payloads were kept], ttl_s
+-- args: first (id), count, kept (ids in one string), unwanted = [ids whose results go now],
+--       failed = [ids whose payloads were kept], ttl_s
 -- Returns whether to go on without a pause: memory is short, or the log is long.
 
 -- Below admission's ceilings, so that results that are safe in SQL never cause a refusal.
 local MEMORY_CEILING = 0.3
 
 -- Another keeper may have archived these first.
-if args.count > 0 and (call('LINDEX', key.outcomes, 0) or ''):match('%S+') == args.ids:match('%S+') then
+if args.count > 0 and (call('LINDEX', key.outcomes, 0) or ''):match('%S+') == args.first then
   call('LTRIM', key.outcomes, args.count, -1)
-  call('ZADD', key.archived, now + args.ttl_s, args.ids)
+  if args.kept ~= '' then call('ZADD', key.archived, now + args.ttl_s, args.kept) end
+  for _, id in ipairs(args.unwanted) do write('UNLINK', false, key.result(id)) end
   for _, id in ipairs(args.failed) do write('UNLINK', false, key.payload(id)) end
 end
 

@@ -1,5 +1,5 @@
 -- Looks jobs up, and signs a listener up for what becomes of those that are live, if asked.
--- args: queries = [{id, listener?, is_step?}], max_bytes
+-- args: queries = [{id, listener?, is_step?, wants_log?}], max_bytes
 -- Returns per query nil; a result entry, or {its key} if that would pass max_bytes; or for a live
 --   job {record, token, packed {position, backlog}, [step, outline, ...]}.
 
@@ -18,6 +18,13 @@ local function listen(id, listener)
   if not known:find(listener, 1, true) then call('HSET', key.listeners, id, known .. ' ' .. listener) end
 end
 
+-- A replica that runs the job already hears of it with its next claim.
+local function begin_log(job, payload, replica)
+  job.streamed = true
+  call('SET', key.job(job.id), cmsgpack.pack(job) .. payload)
+  if replica then tell_replica(replica, 'streamed', job.id) end
+end
+
 local function entry_at(name)
   local length = call('STRLEN', name)
   if length > bytes_left then return { name } end
@@ -30,7 +37,8 @@ local function read(query)
   if not blob then
     return entry_at(key.result(query.id)) or query.is_step and entry_at(key.step_result(query.id))
   end
-  local job, record = split(blob)
+  local job, record, payload = split(blob)
+  if query.wants_log and not job.streamed then begin_log(job, payload, holder_of(job)) end
   if query.listener and query.listener ~= job.reply_to then listen(job.id, query.listener) end
   local position = position_of(job)
   local token = not position and select(2, holder_of(job))

@@ -46,6 +46,10 @@ local function earlier_result(job, request)
     if not earlier then return end
     local digest, id = earlier:match('(%S+) (%S+)')
     return { result = digest == request.digest and 'replayed' or 'conflict', id = id }
+  elseif job.in_batch then
+    if call('EXISTS', key.job(job.id), key.result(job.id)) > 0 then
+      return { result = 'replayed', id = job.id }
+    end
   elseif job.parent then
     if call('EXISTS', key.job(job.parent)) == 0 then return { result = 'orphan' } end
     if call('HEXISTS', key.steps(job.parent), job.id) == 1 then

@@ -89,8 +89,8 @@ function key.idempotency(digest) return 'celeriac:idempotency:' .. digest end
 -- string: a large value on its way in; a minute after its last part.
 function key.upload(name) return 'celeriac:upload:' .. name end
 
--- hash: 'epoch' -> the replica's latest recovery, 'dropped' -> its jobs that ended elsewhere. A
--- replica may claim only while this exists.
+-- hash: 'epoch' -> the replica's latest recovery, 'dropped' -> its jobs that ended elsewhere,
+-- 'streamed' -> those that have got a reader. A replica may claim only while this exists.
 function key.lease(replica) return 'celeriac:lease:' .. replica end
 -- hash: job -> "<start in microseconds> <batch size>", which is also the token that settling it takes.
 function key.held(replica) return 'celeriac:held:' .. replica end

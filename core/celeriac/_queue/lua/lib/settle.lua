@@ -29,6 +29,12 @@ local function holder_of(job)
   end
 end
 
+-- Adds a job to one of the lists that the replica gets with its next claim.
+local function tell_replica(replica, list, id)
+  local epoch, ids = unpack(call('HMGET', key.lease(replica), 'epoch', list))
+  if epoch then call('HSET', key.lease(replica), list, (ids or '') .. ' ' .. id) end
+end
+
 local function stop_running(job, replica)
   write('HDEL', key.held(replica), job.id)
   local batches = batches_of(job.model, true)
@@ -131,15 +137,25 @@ local function tokens_and_listeners(replica, jobs)
   return get_all(ids, key.held(replica)), are_any_polled and get_all(ids, key.listeners) or NONE
 end
 
--- Appends to jobs' logs, and skips what a repeated call has appended before. Gives the jobs that
--- the replica no longer holds.
+-- How many of these entries an earlier try of the call has appended. Entries from number 0 on
+-- replace the log of another claim, whose first entry differs.
+local function known_entries(log)
+  local name = key.events(log.id)
+  if log.offset == 0 and call('LINDEX', name, '0') ~= log.events[1] then call('UNLINK', name) end
+  return call('LLEN', name) - log.offset
+end
+
+-- Appends to jobs' logs, and publishes each new entry with its number. Gives the jobs that the
+-- replica no longer holds, or whose logs have lost their ends.
 local function append_events(replica, logs)
   local lost, tokens, listeners = {}, tokens_and_listeners(replica, logs)
   for i, log in ipairs(logs) do
-    local known = tokens[i] == log.token and call('LLEN', key.events(log.id)) - log.offset
+    local known = tokens[i] == log.token and known_entries(log)
     if known and known >= 0 then
-      for n = known + 1, #log.events do write('RPUSH', key.events(log.id), log.events[n]) end
-      notify(log.id, '', log.reply_to, listeners[i])
+      for n = known + 1, #log.events do
+        call('RPUSH', key.events(log.id), log.events[n])
+        notify(log.id, integer(log.offset + n - 1) .. ' ' .. log.events[n], log.reply_to, listeners[i])
+      end
     else
       table.insert(lost, log.id)
     end

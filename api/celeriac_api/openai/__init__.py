@@ -1,0 +1,1 @@
+"""OpenAI's routes. `celeriac._openai` translates their bodies; this package runs the jobs."""
