@@ -90,18 +90,18 @@ class Killer:
     """Kills with SIGKILL or freezes with SIGSTOP, restarts what no parent would, and times each
     recovery."""
 
-    def __init__(self, stack, seed, durability):
-        self.stack = stack
+    def __init__(self, stack, seed, durability, model="digest", workers=2):
+        self.stack, self.model = stack, model
         self.rng = random.Random(seed)
         fsync = {"process": "no", "disk": "always"}[durability]
         self.processes = {
             "redis": [stack.start_redis("--appendfsync", fsync)],
             "gateway": [stack.gateway(), stack.gateway()],
-            "worker": [stack.worker(), stack.worker()],
+            "worker": [stack.worker() for _ in range(workers)],
             "keeper": [stack.keeper()],
         }
         self.apis = [gateway.api for gateway in self.processes["gateway"]]
-        self.apis[0].await_ready("digest", replicas=2)
+        self.apis[0].await_ready(model, replicas=workers)
         self.recoveries = defaultdict(list)
 
     def run(self, kills):
@@ -142,7 +142,7 @@ class Killer:
             return lambda: process.api.get("/readyz").is_success
         probe = []
         if kind == "redis":
-            return lambda: self.apis[0].predict("digest", "probe", wait_s=30).status_code == 200
+            return lambda: self.apis[0].predict(self.model, "probe", wait_s=30).status_code == 200
         return lambda: self.is_archived(probe)
 
     def replicas(self):
