@@ -93,8 +93,8 @@ def _apply_rules(members: Sequence[Member], beams: Sequence[Member], scores: Ten
     rules.apply_common_rules([member.job.search for member in members], scores)
     for processors, search, own in rare:
         rules.apply_processors(processors.after, search, own)
-    for job, rows in members:
-        for row, index in zip(job.search.rows, rows, strict=True):
+    for member in members:
+        for row, index in zip(member.job.search.rows, member.rows, strict=True):
             if row.grammar:
                 row.grammar.constrain(scores[index])
     return scores
