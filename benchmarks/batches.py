@@ -12,11 +12,11 @@ import time
 from contextlib import contextmanager
 
 import psutil
-from tests.openai_api.clients import connect
 
 from benchmarks.report import Report
 from tests.batches.helpers import CHAT, ENDINGS, chats
 from tests.harness import Stack
+from tests.openai_api.clients import connect
 
 MODEL = """
 from celeriac import Model

@@ -2,9 +2,8 @@
 
 import json
 
-from tests.openai_api.clients import said
-
 from tests.harness import ROOT, eventually
+from tests.openai_api.clients import said
 
 CHAT = "/v1/chat/completions"
 ENDINGS = ("completed", "failed", "expired", "cancelled")

@@ -14,6 +14,5 @@ def route(path: str, body: type | None = None, streams: bool = False) -> dict[st
     if body:
         arguments["openapi_extra"]["requestBody"]["required"] = True
     if streams:
-        events = {"schema": {"type": "string"}}
-        arguments["responses"][200]["content"][sse.EventStream.media_type] = events
+        arguments["responses"][200]["content"][sse.EventStream.media_type] = {"schema": {}}
     return arguments

@@ -16,7 +16,7 @@ from celeriac_api.job_events import Done, Event, Queued, Restart, Text, job_even
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
-EVENT_STREAM = {"text/event-stream": {"schema": {"type": "string"}}}
+EVENT_STREAM: dict[str, object] = {"text/event-stream": {"schema": {}}}
 """The answer's content, for OpenAPI."""
 
 _EVENT_ID = re.compile(r"([0-9]{1,12})-([0-9a-f]{8})")
