@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from tests.harness import QUIET, Stack
 
 os.environ.update(QUIET)
+# The tests share few cores, where a thread that spins for its team starves everything else.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # A background job starts with SIGINT ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

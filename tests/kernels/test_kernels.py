@@ -190,9 +190,10 @@ kernels.linear(layer._layer, one_row.data_ptr(), 2, False, outputs.data_ptr())
 """
 
 
-# It can't see what AMX's instructions read, so the next set, which shares the rest, runs too.
-@pytest.mark.parametrize("name", library.available()[: 1 + ("amx" in library.available())])
-def test_the_kernels_are_clean_under_address_sanitizer_which_does_catch_an_overrun(tmp_path, name):
+@on_x86
+def test_the_kernels_are_clean_under_address_sanitizer_which_does_catch_an_overrun(tmp_path):
+    # It can't see what AMX's instructions read.
+    name = next(it for it in library.available() if it != "amx")
     build.compile_for(name, tmp_path, ["-fsanitize=address", "-O1"])
     runtimes = [
         subprocess.check_output(["c++", f"-print-file-name={it}"], text=True).strip()

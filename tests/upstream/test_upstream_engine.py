@@ -209,7 +209,7 @@ def test_without_a_name_the_upstream_must_have_one_model(upstream):
 
 def test_time_spent_waiting_for_a_chunk_counts_as_one_step(upstream):
     engine, gate = Metered(load(upstream), 2), threading.Event()
-    upstream.replies.put(ANSWER)
+    upstream.replies.put(stream(text("Hi", "stop")))
     run_to_end(engine, [Request("warm-up", "Hello", {})], 60)
     upstream.replies.put(stream(gate, text("Hi", "stop")))
 
