@@ -56,6 +56,20 @@ def test_linear_layers_in_int16(name):
         check_linear(cpu_backend(name, int16=True), seed, tolerance=1e-3)
 
 
+def test_int16_stays_precise_after_a_norm_with_a_few_huge_weights(name):
+    seeded(0)
+    gains = torch.full((512,), 0.05).index_fill_(0, torch.tensor([3, 70, 400]), 5)
+    gains[9] = 0
+    weight, hidden = torch.randn(300, 512), torch.randn(40, 512)
+    dense = Dense(weight, norm_before=Norm(gains, None, 1e-6, subtracts_mean=False))
+    layer = cpu_backend(name, int16=True).linear(dense)
+
+    error = layer(hidden) - TorchBackend().linear(dense)(hidden)
+
+    assert error.abs().mean() < 6e-4  # Rounded as they are, these inputs give over twice that.
+    torch.testing.assert_close(layer.weight_rows(torch.arange(300)), weight, atol=1e-2, rtol=0)
+
+
 def test_int16_sums_are_the_same_on_every_instruction_set(name):
     seeded(0)
     # With so few values that aren't zero, no order of adding can change a row's norm.

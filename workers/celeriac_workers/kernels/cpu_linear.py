@@ -16,6 +16,9 @@ PANEL_VECTORS = 2
 WORD_BYTES = 4
 INT16_MAX = 2**15 - 1
 SMALLEST_STEP = 1e-30  # For a row of zeros.
+# A norm's weights only hint at the sizes of its outputs, so a smaller gain may be a loss.
+LEAST_BALANCING_GAIN = 2
+MOST_BALANCING_SCALE = 16
 
 
 class Arena:
@@ -49,6 +52,28 @@ def to_int16(weight: Tensor, longest: float = math.inf) -> tuple[Tensor, Tensor]
     return (weight / steps[:, None]).round_().short(), steps
 
 
+def balancing_scales(weight: Tensor, norm: Norm | None) -> Tensor | None:
+    """For each input, a factor to move from the weight to the norm before it. None if of no use.
+
+    Rounding errors grow with the product of a row's length and its input's. That is least when
+    each input is as large as its column, whereas T5's last norm makes a few 100 times the rest.
+    """
+    if norm is None:
+        return None
+    check_matrix("A norm's weight", norm.weight, weight.shape[1])
+    inputs = norm.weight.abs() if norm.bias is None else norm.weight.hypot(norm.bias)
+    columns = weight.norm(dim=0)
+    if not inputs.norm() * columns.norm() > LEAST_BALANCING_GAIN * inputs.dot(columns) > 0:
+        return None
+    scales = (columns / columns.mean() / (inputs / inputs.mean())).sqrt().nan_to_num(1)
+    return scales.clamp(1 / MOST_BALANCING_SCALE, MOST_BALANCING_SCALE)
+
+
+def _scaled(norm: Norm, scales: Tensor) -> Norm:
+    bias = None if norm.bias is None else norm.bias * scales
+    return norm._replace(weight=norm.weight * scales, bias=bias)
+
+
 def check_matrix(name: str, tensor: Tensor, *shape: int) -> None:
     """The kernels see only an address, so anything else would corrupt memory."""
     if not (
@@ -75,7 +100,10 @@ class PackedLinear(Linear):
             raise ValueError(f"A gated layer needs an even number of rows, not {rows}.")
         self._outputs = rows // 2 if dense.is_gated else rows
 
-        weight, self._steps = dense.weight.float(), None
+        weight, norm_before, self._steps = dense.weight.float(), dense.norm_before, None
+        self._scales = balancing_scales(weight, norm_before) if int16 else None
+        if norm_before and self._scales is not None:
+            weight, norm_before = weight / self._scales, _scaled(norm_before, self._scales)
         if int16:
             weight, self._steps = to_int16(weight, max_norm(self._inputs))
         self._dtype = weight.dtype
@@ -89,7 +117,7 @@ class PackedLinear(Linear):
             outputs=self._outputs,
             depth=self._panels.shape[1] // self._lanes,
             activation=ACTIVATIONS.index(dense.activation),
-            norm_before=self._norm(dense.norm_before, self._inputs),
+            norm_before=self._norm(norm_before, self._inputs),
             norm_after=self._norm(dense.norm_after, self._outputs),
             max_norm=max_norm(self._inputs),
             is_gated=dense.is_gated,
@@ -112,7 +140,10 @@ class PackedLinear(Linear):
             words = words.view(torch.uint8).view(len(words), -1, 2, self._lanes * WORD_BYTES)
             words = words.flip(2).transpose(2, 3).flatten(1)
         rows = words.view(self._dtype)[:, : self._inputs]
-        return rows.contiguous() if self._steps is None else rows * self._steps[indexes, None]
+        if self._steps is None:
+            return rows.contiguous()
+        rows = rows * self._steps[indexes, None]
+        return rows if self._scales is None else rows * self._scales
 
     def _by_column(self, matrix: Tensor) -> Tensor:
         """Its rows, padded to whole panels. In a gated layer's, each half gives one vector."""
