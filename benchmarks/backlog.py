@@ -39,7 +39,7 @@ class Queue:
     """One model's queue, driven by the calls that gateways and replicas make."""
 
     def __init__(self, stack):
-        self.redis, self.connection = stack.redis, BlockingConnection(stack.redis_url)
+        self.redis, self.connection = stack.redis, BlockingConnection(stack.redis_access)
         self.run, self.consumer = self.connection.run, Consumer(REPLICA.id, self.connection)
         self.ids = []
         self.run(registry.register(self.connection, [SPEC]))

@@ -29,61 +29,70 @@ KINDS = ["replica", "worker", "gateway", "keeper", "redis", "frozen worker", "fr
 FREEZE_S = 7, 12
 """Longer than a lease, and than any call's timeout."""
 SECONDS_PER_KILL = 2.5
-SUBMITTERS = 32
+CALLERS, READERS = 512, 16
+MOST_TRIES = 600
 
 
 class Callers:
-    """They submit at an even pace, wait for each job, and remember the first outcome they see."""
+    """They submit at an even pace, wait for each job, and remember the first outcome they see.
+
+    Half of them wait in the request that submits, and half poll.
+    """
 
     def __init__(self, ports, seed):
         self.pools = [load.Pool(port) for port in ports]
         self.rng = random.Random(seed)
         self.inputs = {}
         self.first_outcomes = {}
+        """A digest of each, so that a million fit in memory."""
+        self.claimed_again = 0
 
     async def ask(self, request):
         """Tries the gateways until one gives an answer that is about the job."""
-        while True:
+        for tries in range(MOST_TRIES):
             status, body = await self.rng.choice(self.pools).send(request, timeout_s=40)
             if status not in (0, 429, 503):
                 return status, json.loads(body)
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(self.rng.uniform(0, 0.1 * min(tries + 1, 10)))
+        raise TimeoutError(f"No gateway answers: {body}")
 
     async def submit_all(self, jobs, seconds):
         numbers, start = iter(range(jobs)), time.monotonic()
 
-        async def submit(waiters):
+        async def call():
             for n in numbers:
                 await asyncio.sleep(start + seconds * n / jobs - time.monotonic())
                 text = f"input {n}"
-                path = "/v1/models/digest/jobs"
+                path = "/v1/models/digest/" + ("jobs" if n % 2 else "predict")
                 status, job = await self.ask(load.post(path, {"input": text}, idempotency_key=n))
-                assert status == 202, job
+                job = job.get("job", job)
+                assert "id" in job, (status, job)
                 self.inputs[job["id"]] = text
-                waiters.create_task(self.wait_for(job["id"]))
+                await self.wait_for(job)
 
-        async with asyncio.TaskGroup() as tasks:
-            for _ in range(SUBMITTERS):
-                tasks.create_task(submit(tasks))
+        await asyncio.gather(*(call() for _ in range(CALLERS)))
 
-    async def wait_for(self, job_id):
+    async def wait_for(self, job):
         """A job that is unknown, or not done after two minutes, counts as lost."""
         for _ in range(4):
-            status, job = await self.ask(load.get(f"/v1/jobs/{job_id}?wait_s=30"))
-            if status == 200 and job["finished_at"]:
-                self.first_outcomes[job_id] = job
-            if status != 200 or job["finished_at"]:
-                return
+            if "id" in job and not job["finished_at"]:
+                _, job = await self.ask(load.get(f"/v1/jobs/{job['id']}?wait_s=30"))
+        if job.get("finished_at"):
+            self.first_outcomes[job["id"]] = digest_of(job)
 
-    async def read_all(self):
-        ids, outcomes = iter(self.inputs), {}
+    async def judge_all(self):
+        """Reads each job again. Gives the count of each kind of fault."""
+        inputs, faults = iter(self.inputs.items()), Counter()
 
         async def read():
-            for job_id in ids:
-                outcomes[job_id] = (await self.ask(load.get(f"/v1/jobs/{job_id}")))[1]
+            for job_id, text in inputs:
+                _, job = await self.ask(load.get(f"/v1/jobs/{job_id}"))
+                self.claimed_again += job.get("attempts", 0) > 1
+                if fault := judge(text, self.first_outcomes.get(job_id), job):
+                    faults[fault] += 1
 
-        await asyncio.gather(*(read() for _ in range(SUBMITTERS)))
-        return outcomes
+        await asyncio.gather(*(read() for _ in range(READERS)))
+        return faults
 
 
 class Killer:
@@ -143,7 +152,7 @@ class Killer:
         probe = []
         if kind == "redis":
             return lambda: self.apis[0].predict(self.model, "probe", wait_s=30).status_code == 200
-        return lambda: self.is_archived(probe)
+        return lambda: is_archived(self.stack, probe)
 
     def replicas(self):
         return [child for worker in self.processes["worker"] for child in worker.descendants()]
@@ -157,14 +166,16 @@ class Killer:
 
         return are_released
 
-    def is_archived(self, oldest):
-        head = self.stack.redis.lindex("celeriac:outcomes", 0)
-        oldest[:] = oldest or ([head] if head else [])
-        return not oldest or head != oldest[0]
-
     def time(self, kind, killed_at, has_recovered):
         eventually(has_recovered, timeout_s=120)
         self.recoveries[kind].append(time.monotonic() - killed_at)
+
+
+def is_archived(stack, oldest):
+    """Whether the outcome that was first in line at the first call has left Redis's log."""
+    head = stack.redis.lindex("celeriac:outcomes", 0)
+    oldest[:] = oldest or ([head] if head else [])
+    return not oldest or head != oldest[0]
 
 
 def signal_all(processes, number):
@@ -178,27 +189,36 @@ def thaw(processes, after_s):
     signal_all(processes, signal.SIGCONT)
 
 
-def judge(inputs, first_outcomes, last_outcomes):
-    faults = Counter()
-    for job_id, text in inputs.items():
-        first, last = first_outcomes.get(job_id), last_outcomes[job_id]
-        if first is None or not last.get("finished_at"):
-            faults["lost"] += 1
-        elif first != last:
-            faults["changed outcomes"] += 1
-        elif last["status"] != "succeeded":
-            faults["failed"] += 1
-        elif last["output"][0] != hashlib.sha256(text.encode()).hexdigest()[:16]:
-            faults["wrong answers"] += 1
-    return faults
+def digest_of(job):
+    return hashlib.sha256(json.dumps(job, sort_keys=True).encode()).digest()[:8]
+
+
+def judge(text, first_digest, last):
+    """Gives what is wrong with a job, if anything."""
+    if first_digest is None or not last.get("finished_at"):
+        return "lost"
+    if first_digest != digest_of(last):
+        return "changed outcomes"
+    if last["status"] != "succeeded":
+        return "failed"
+    is_right = last["output"][0] == hashlib.sha256(text.encode()).hexdigest()[:16]
+    return None if is_right else "wrong answers"
+
+
+def add_model(stack, **manifest):
+    model = Path(__file__).parent / "models" / "digest.py"
+    stack.add_model("digest", [model], runtime="python", source="digest.py:Digest", **manifest)
+    # Short, so that the last reading comes from SQL and checks the keeper's work too.
+    stack.environment["CELERIAC_RESULT_TTL_S"] = "5"
+
+
+def await_archived(stack):
+    eventually(lambda: not stack.redis.exists("celeriac:outcomes", "celeriac:archived"), 600)
 
 
 def run_chaos(stack, jobs, kills, seed, durability="process"):
-    """Gives the count of each kind of fault, the final jobs, and the recovery times."""
-    model = Path(__file__).parent / "models" / "digest.py"
-    stack.add_model("digest", [model], runtime="python", source="digest.py:Digest")
-    # Short, so that the last reading comes from SQL and checks the keeper's work too.
-    stack.environment["CELERIAC_RESULT_TTL_S"] = "5"
+    """Gives the count of each kind of fault, the callers, and the recovery times."""
+    add_model(stack)
     killer = Killer(stack, seed, durability)
     callers = Callers([api.port for api in killer.apis], seed)
 
@@ -207,14 +227,25 @@ def run_chaos(stack, jobs, kills, seed, durability="process"):
             callers.submit_all(jobs, (kills + 1) * SECONDS_PER_KILL),
             asyncio.to_thread(killer.run, kills),
         )
-        await asyncio.to_thread(eventually, lambda: not stack.redis.keys("celery-task-meta-*"))
-        return await callers.read_all()
+        await asyncio.to_thread(await_archived, stack)
+        return await callers.judge_all()
 
     allow_many_connections()
-    outcomes = uvloop.run(run())
-    faults = judge(callers.inputs, callers.first_outcomes, outcomes)
+    faults = uvloop.run(run())
     faults["keys left in Redis"] = len(stack.leftovers())
-    return +faults, outcomes, killer.recoveries
+    return +faults, callers, killer.recoveries
+
+
+def report_on(report, faults, callers, jobs, recoveries):
+    report.target("accepted jobs", len(callers.inputs), len(callers.inputs) == jobs)
+    for name in ("lost", "wrong answers", "changed outcomes", "failed", "keys left in Redis"):
+        report.target(name, faults[name], not faults[name])
+    report.figure("jobs that were claimed more than once", callers.claimed_again)
+    for kind, times in sorted(recoveries.items()):
+        report.figure(
+            f"recovery, {kind}, {len(times)} times",
+            f"median {statistics.median(times):.2f} s, longest {max(times):.2f} s",
+        )
 
 
 def main():
@@ -225,17 +256,8 @@ def main():
     parser.add_argument("--durability", choices=["process", "disk"], default="process")
     arguments = parser.parse_args()
     with Report() as report, tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
-        faults, outcomes, recoveries = run_chaos(stack, **vars(arguments))
-        report.target("accepted jobs", len(outcomes), len(outcomes) == arguments.jobs)
-        for name in ("lost", "wrong answers", "changed outcomes", "failed", "keys left in Redis"):
-            report.target(name, faults[name], not faults[name])
-        again = sum(job.get("attempts", 0) > 1 for job in outcomes.values())
-        report.figure("jobs that were claimed more than once", again)
-        for kind, times in sorted(recoveries.items()):
-            report.figure(
-                f"recovery, {kind}, {len(times)} times",
-                f"median {statistics.median(times):.2f} s, longest {max(times):.2f} s",
-            )
+        faults, callers, recoveries = run_chaos(stack, **vars(arguments))
+        report_on(report, faults, callers, arguments.jobs, recoveries)
 
 
 if __name__ == "__main__":

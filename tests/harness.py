@@ -17,6 +17,8 @@ import psutil
 import redis
 import yaml
 
+from celeriac._redis_access import RedisAccess
+
 ROOT = Path(__file__).parent.parent
 PUPPET = ROOT / "tests" / "models" / "puppet.py"
 CELERIAC = [sys.executable, "-P", "-m", "celeriac_cli"]
@@ -183,6 +185,10 @@ class Stack:
         for process in reversed(self.processes):
             process.kill_tree()
 
+    @property
+    def redis_access(self):
+        return RedisAccess(self.redis_url)
+
     def add_model(self, name, files=(), **manifest):
         folder = self.repository / name
         folder.mkdir(exist_ok=True)
@@ -238,7 +244,7 @@ class Stack:
         self.redis = redis.Redis.from_url(self.redis_url)
         return process
 
-    def start_redis(self, *options):
+    def start_redis(self, *options, prefix=()):
         """Start a Redis for roles that run one by one."""
         port = free_port()
         base = [
@@ -258,7 +264,7 @@ class Stack:
             "no",
         ]
         process = self.start(
-            "redis", [shutil.which("redis-server") or "valkey-server", *base, *options]
+            "redis", [*prefix, shutil.which("redis-server") or "valkey-server", *base, *options]
         )
         self.redis_url = self.environment["CELERIAC_REDIS_URL"] = f"redis://127.0.0.1:{port}/0"
         self.redis = redis.Redis.from_url(self.redis_url)

@@ -10,9 +10,12 @@ from pathlib import Path
 from tests.harness import Process, eventually, free_port
 
 
-def start_postgres(stack):
-    """Give a running server with an empty database. It has `url`, `stop()` and `start()`."""
-    server = _Postgres(stack)
+def start_postgres(stack, host="127.0.0.1", prefix=()):
+    """Give a running server with an empty database. It has `url`, `stop()` and `start()`.
+
+    `prefix` goes before its command, to run it on another host.
+    """
+    server = _Postgres(stack, host, prefix)
     stack.processes.append(server)
     return server
 
@@ -26,9 +29,9 @@ def _program(name):
 
 
 class _Postgres(Process):
-    def __init__(self, stack):
+    def __init__(self, stack, host, prefix):
         self.port = free_port()
-        self.url = f"postgresql://celeriac@127.0.0.1:{self.port}/postgres"
+        self.url = f"postgresql://celeriac@{host}:{self.port}/postgres"
         # PostgreSQL refuses to run as root, and no other user can enter root's test folders.
         self._data = tempfile.TemporaryDirectory(prefix="celeriac-postgres-")
         folder = self._data.name
@@ -39,8 +42,11 @@ class _Postgres(Process):
         cluster = ["--username=celeriac", "--auth=trust", "--encoding=UTF8", "--locale=C"]
         initdb = [_program("initdb"), "--no-sync", *cluster, folder]
         subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **options)
-        listen = ["-h", "127.0.0.1", "-p", self.port, "-k", ""]
+        listen = ["-h", host, "-p", self.port, "-k", ""]
         command = [_program("postgres"), "-D", folder, *listen, "-c", "fsync=off"]
+        if prefix:  # Only root may enter another host.
+            command = [*prefix, "setpriv", f"--reuid={options.pop('user')}", *command]
+            Path(folder, "pg_hba.conf").write_text("host all all samenet trust\n")
         super().__init__(command, stack.folder / f"postgres-{self.port}.log", **options)
 
     def start(self):

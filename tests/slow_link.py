@@ -1,21 +1,28 @@
 """A link to a port on loopback that delays what it carries, and can limit its rate.
 
-python -m tests.slow_link PORT TARGET_PORT ROUND_TRIP_S BYTES_PER_S
+python -m tests.slow_link PORT TARGET_FILE ROUND_TRIP_S BYTES_PER_S
 """
 
 import asyncio
 import math
 import sys
+from pathlib import Path
 
 import redis
 
 from tests.harness import ROOT, eventually, free_port
 
 
-def start_slow_link(stack, round_trip_s=0.0, bytes_per_s=math.inf):
-    """Gives a URL that reaches the stack's Redis through it."""
+def start_slow_link(stack, round_trip_s=0.0, bytes_per_s=math.inf, target_file=None):
+    """Gives a URL that reaches the stack's Redis through it.
+
+    Each new connection goes to the port that is in `target_file` then.
+    """
     port, target = free_port(), stack.redis.connection_pool.connection_kwargs["port"]
-    command = [sys.executable, "-m", __name__, port, target, round_trip_s, bytes_per_s]
+    if target_file is None:
+        target_file = stack.folder / f"link-{port}"
+        target_file.write_text(str(target))
+    command = [sys.executable, "-m", __name__, port, target_file, round_trip_s, bytes_per_s]
     stack.start("link", command, PYTHONPATH=str(ROOT))
     url = stack.redis_url.replace(f":{target}/", f":{port}/")
     eventually(redis.Redis.from_url(url).ping)
@@ -33,9 +40,10 @@ async def _carry(reader, writer, delay_s, bytes_per_s):
     loop.call_later(delay_s, writer.close)
 
 
-async def _serve(port, target, round_trip_s, bytes_per_s):
+async def _serve(port, target_file, round_trip_s, bytes_per_s):
     async def connect(reader, writer):
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", int(target))
+        target = int(target_file.read_text())
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", target)
         # All of the delay is on the way there: timers count whole milliseconds.
         await asyncio.gather(
             _carry(reader, far_writer, round_trip_s, bytes_per_s),
@@ -46,4 +54,5 @@ async def _serve(port, target, round_trip_s, bytes_per_s):
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve(*map(float, sys.argv[1:])))
+    port, target_file, *limits = sys.argv[1:]
+    asyncio.run(_serve(port, Path(target_file), *map(float, limits)))

@@ -9,6 +9,7 @@ from pydantic import ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from celeriac._manifest import Dtype
+from celeriac._redis_access import RedisAccess, sentinel_urls
 from celeriac.errors import ConfigError
 
 _PREFIX = "CELERIAC_"
@@ -22,10 +23,12 @@ class Settings(BaseSettings):
     models: Annotated[list[str], NoDecode] = []
     dtype: Dtype | None = None
     state_dir: Path = Path(".celeriac")
-    redis_url: str | None = Field(None, pattern=r"^rediss?://")
+    redis_url: str | None = Field(None, pattern=r"^(rediss?|sentinel)://")
+    sentinel_master: str | None = None
+    sentinel_password: str | None = None
     database_url: str | None = None
     files_url: str | None = None
-    durability: Literal["process", "disk"] = "process"
+    durability: Literal["process", "disk", "replica"] = "process"
 
     host: str = "127.0.0.1"
     http_port: _Port = 8000
@@ -54,6 +57,12 @@ class Settings(BaseSettings):
     def _split(cls, value: Any) -> Any:
         return value.replace(",", " ").split() if isinstance(value, str) else value
 
+    @field_validator("redis_url")
+    @classmethod
+    def _sentinels_are_readable(cls, url: str | None) -> str | None:
+        sentinel_urls(url or "")
+        return url
+
     @field_validator("webhook_secret")
     @classmethod
     def _is_base64(cls, secret: str | None) -> str | None:
@@ -75,10 +84,18 @@ class Settings(BaseSettings):
         return self.source or "models"
 
     @property
-    def redis(self) -> str:
-        """The Redis URL that was set, or else that of a `serve` on this state folder."""
-        if self.redis_url:
-            return self.redis_url
+    def redis(self) -> RedisAccess:
+        """The Redis that was set, or else that of a `serve` on this state folder."""
+        url = self.redis_url or self._url_in_state_folder()
+        if sentinel_urls(url) and not self.sentinel_master:
+            raise ConfigError(
+                "A sentinel:// URL needs CELERIAC_SENTINEL_MASTER, the name under which the "
+                "Sentinels monitor Redis."
+            )
+        needs_replica = self.durability == "replica"
+        return RedisAccess(url, self.sentinel_master, self.sentinel_password, needs_replica)
+
+    def _url_in_state_folder(self) -> str:
         try:
             return (self.state_dir / "redis.url").read_text().strip()
         except OSError:

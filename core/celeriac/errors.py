@@ -73,8 +73,8 @@ class RetryLater(CeleriacError):
 class StoreUnavailable(RetryLater):
     code = "store_unavailable"
 
-    def __init__(self, store: str = "Redis") -> None:
-        super().__init__(f"{store} can't be reached.", retry_after_s=1)
+    def __init__(self, store: str = "Redis", problem: str = "can't be reached") -> None:
+        super().__init__(f"{store} {problem}.", retry_after_s=1)
 
 
 class Refused(RetryLater):

@@ -22,7 +22,7 @@ SPEC = ModelSpec(MODEL, "python", max_jobs=10_000, max_bytes=2**30)
 class Queue:
     def __init__(self, stack, folder):
         self.stack, self.folder, self.files = stack, folder, FileStore(str(folder))
-        self.producer = Producer(stack.redis_url, self.files)
+        self.producer = Producer(stack.redis_access, self.files)
         self.redis = self.producer.redis
         self.connections = []
 
@@ -38,7 +38,7 @@ class Queue:
         info = ReplicaInfo(name, "worker", 0, "cpu", {MODEL: ModelInfo("ready", cost=cost)})
         await leases.renew(self.redis, [info], announce=False)
         await self.producer.read_cluster()
-        self.connections.append(AsyncConnection(self.stack.redis_url))
+        self.connections.append(AsyncConnection(self.stack.redis_access))
         return Consumer(name, self.connections[-1], self.files)
 
     async def run(self, consumer, count):

@@ -72,6 +72,9 @@ class Network(Connection):
             raise StoreUnavailable
         return replies
 
+    def reconnect(self):
+        pass
+
     async def sleep(self, _seconds):
         await asyncio.sleep(0)
 
@@ -82,7 +85,7 @@ class Network(Connection):
 class World:
     def __init__(self, stack, seed):
         self.stack, self.rng = stack, random.Random(seed)
-        self.direct, self.redis = BlockingConnection(stack.redis_url), Network(self)
+        self.direct, self.redis = BlockingConnection(stack.redis_access), Network(self)
         self.enqueuer = Enqueuer(self.redis, None, Cluster)
         self.is_stormy, self.late, self.serial = False, [], 0
         self.consumers, self.purged = {}, False

@@ -115,7 +115,7 @@ def test_roles_of_the_release_that_are_still_up_can_neither_take_nor_lose_a_job(
         old.await_running(ids[0])
         ids += [old.queue("echo", n) for n in range(600)]
 
-        connection = BlockingConnection(stack.redis_url)
+        connection = BlockingConnection(stack.redis_access)
         connection.run(prepare(connection))
         gate.open()
 

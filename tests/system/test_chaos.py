@@ -2,14 +2,14 @@
 
 import hashlib
 
-from benchmarks.chaos import KINDS, judge, run_chaos
+from benchmarks.chaos import KINDS, digest_of, judge, run_chaos
 
 
 def test_no_accepted_job_is_lost_whichever_process_dies_or_freezes(stack):
-    faults, outcomes, recoveries = run_chaos(stack, jobs=2000, kills=len(KINDS) + 3, seed=1)
+    faults, callers, recoveries = run_chaos(stack, jobs=2000, kills=len(KINDS) + 3, seed=1)
 
     assert faults == {}
-    assert len(outcomes) == 2000
+    assert len(callers.inputs) == 2000
     assert recoveries.keys() == set(KINDS)
 
 
@@ -18,13 +18,9 @@ def test_the_judge_notices_each_kind_of_fault():
         digest = hashlib.sha256(text.encode()).hexdigest()[:16]
         return {"finished_at": "then", "status": "succeeded", "output": [digest, run]}
 
-    inputs = {name: name for name in ("good", "lost", "wrong", "changed")}
-    first = {
-        "good": done("good"),
-        "lost": done("lost"),
-        "wrong": done("x"),
-        "changed": done("changed"),
-    }
-    last = first | {"lost": {"code": "unknown_job"}, "changed": done("changed", run="b")}
+    seen = digest_of(done("x"))
 
-    assert judge(inputs, first, last) == {"lost": 1, "wrong answers": 1, "changed outcomes": 1}
+    assert judge("x", seen, done("x")) is None
+    assert judge("x", seen, {"code": "unknown_job"}) == judge("x", None, done("x")) == "lost"
+    assert judge("x", seen, done("x", run="b")) == "changed outcomes"
+    assert judge("y", seen, done("x")) == "wrong answers"

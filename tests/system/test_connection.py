@@ -22,7 +22,7 @@ def server(stack):
 @pytest.fixture
 def with_connection(stack, server):
     async def run(scenario):
-        connection = AsyncConnection(stack.redis_url)
+        connection = AsyncConnection(stack.redis_access)
         try:
             return await scenario(connection)
         finally:

@@ -152,7 +152,7 @@ def test_a_redis_that_may_lose_jobs_is_warned_of(stack):
 
 def test_data_of_a_later_format_is_refused(stack):
     stack.start_redis()
-    connection = BlockingConnection(stack.redis_url)
+    connection = BlockingConnection(stack.redis_access)
     assert connection.run(prepare(connection)) == []
     assert int(stack.redis.get("celeriac:format")) == FORMAT_VERSION
 

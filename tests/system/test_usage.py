@@ -27,7 +27,7 @@ def test_a_runtime_learns_the_caller_and_the_caller_learns_the_usage(stack):
     stack.keeper()
     api = stack.gateway().api
     api.headers["Authorization"] = f"Bearer {key}"
-    redis = BlockingConnection(stack.redis_url)
+    redis = BlockingConnection(stack.redis_access)
     consumer = Consumer(REPLICA.id, redis)
 
     with Receiver() as receiver, Client(api.url, api_key=key) as client:

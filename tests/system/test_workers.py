@@ -203,7 +203,7 @@ def test_a_model_that_one_worker_drops_stays_while_another_serves_it(
     api.await_running(api.queue("moved", {"gate": gate.name}))
     waiting = api.queue("moved", 1)
 
-    redis = BlockingConnection(shared_stack.redis_url)
+    redis = BlockingConnection(shared_stack.redis_access)
     redis.run(registry.register(redis, removed=["moved"]))
 
     eventually(lambda: api.replicas("moved"))

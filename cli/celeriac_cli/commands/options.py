@@ -27,7 +27,15 @@ StateDir = Annotated[
     Path | None, Option(help="Where queues and history are kept. [default: .celeriac]")
 ]
 RedisUrl = Annotated[
-    str | None, Option(help="redis:// or rediss://. [default: the state folder's own]")
+    str | None, Option(help="redis://, rediss:// or sentinel://. [default: the state folder's own]")
+]
+Durability = Annotated[
+    str | None,
+    Option(
+        metavar="process|disk|replica",
+        help="What an accepted job survives: any process's death, a power cut (on the private "
+        "Redis), or a failover (on your own). [default: process]",
+    ),
 ]
 DatabaseUrl = Annotated[
     str | None, Option(help="postgresql:// or sqlite:///. [default: in the state folder]")

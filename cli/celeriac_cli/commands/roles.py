@@ -29,10 +29,7 @@ def serve(
     state_dir: options.StateDir = None,
     redis_url: options.RedisUrl = None,
     database_url: options.DatabaseUrl = None,
-    durability: Annotated[
-        str | None,
-        Option(metavar="process|disk", help="What the private Redis survives. [default: process]"),
-    ] = None,
+    durability: options.Durability = None,
     memory_budget: options.MemoryBudget = None,
     gateways: Annotated[
         int | None, Option(help="Gateway processes on the one port. [default: 1]")
@@ -72,6 +69,7 @@ def gateway(
     port: options.Port = None,
     state_dir: options.StateDir = None,
     redis_url: options.RedisUrl = None,
+    durability: options.Durability = None,
     database_url: options.DatabaseUrl = None,
     allow_anonymous: options.AllowAnonymous = False,
     fd: Annotated[int | None, Option(hidden=True)] = None,
@@ -84,6 +82,7 @@ def gateway(
         http_port=port,
         state_dir=state_dir,
         redis_url=redis_url,
+        durability=durability,
         database_url=database_url,
         allow_anonymous=allow_anonymous or None,
     )
@@ -103,6 +102,7 @@ def worker(
     dtype: options.Dtype = None,
     state_dir: options.StateDir = None,
     redis_url: options.RedisUrl = None,
+    durability: options.Durability = None,
     memory_budget: options.MemoryBudget = None,
     reload: options.Reload = False,
 ) -> None:
@@ -116,6 +116,7 @@ def worker(
         dtype=dtype,
         state_dir=state_dir,
         redis_url=redis_url,
+        durability=durability,
         memory_budget=memory_budget,
         reload=reload or None,
     )
@@ -129,10 +130,17 @@ def worker(
 def keeper(
     state_dir: options.StateDir = None,
     redis_url: options.RedisUrl = None,
+    durability: options.Durability = None,
     database_url: options.DatabaseUrl = None,
 ) -> None:
     """Run the keeper: history, webhooks, expiry and retention."""
-    settings = _begin("keeper", state_dir=state_dir, redis_url=redis_url, database_url=database_url)
+    settings = _begin(
+        "keeper",
+        state_dir=state_dir,
+        redis_url=redis_url,
+        durability=durability,
+        database_url=database_url,
+    )
     from celeriac_workers.keeper.main import run_keeper
 
     os.nice(_BACKGROUND_NICENESS)

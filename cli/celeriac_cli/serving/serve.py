@@ -73,7 +73,7 @@ class Serve:
                 preexec_fn=partial(die_with_parent, signal.SIGTERM),
             )
             self._children.append(redis)
-        connection = BlockingConnection(url)
+        connection = BlockingConnection(self._settings.model_copy(update={"redis_url": url}).redis)
         while not self._interrupts:
             try:
                 connection.run(prepare(connection))
@@ -84,9 +84,7 @@ class Serve:
                         f"Redis can't be reached at --redis-url: {error.__cause__}"
                     ) from None
                 if not redis.is_alive():
-                    raise ConfigError(
-                        f"Redis did not start. See {state.path / 'redis.log'}."
-                    ) from None
+                    raise ConfigError(state.why_redis_stopped()) from None
                 time.sleep(_POLL_S)
         else:
             return connection

@@ -3,6 +3,7 @@
 import base64
 import fcntl
 import secrets
+import shlex
 import shutil
 from pathlib import Path
 from typing import IO
@@ -45,6 +46,10 @@ class StateFolder:
 
     def private_redis(self, durability: str) -> tuple[list[str], str]:
         """Gives the command that starts it, and its URL, which stays the same while it can."""
+        if durability not in _FSYNC:
+            raise ConfigError(
+                f"--durability {durability} needs a Redis that has a replica. Pass --redis-url."
+            )
         server = shutil.which("redis-server") or shutil.which("valkey-server")
         if server is None:
             raise ConfigError(
@@ -74,6 +79,18 @@ class StateFolder:
             "maxmemory-policy noeviction",
         ]
         return [server, str(self.write("redis.conf", "\n".join(lines)))], url
+
+    def why_redis_stopped(self) -> str:
+        log = self.path / "redis.log"
+        lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+        if not any("redis-check-aof" in line or "valkey-check-aof" in line for line in lines[-3:]):
+            return f"Redis did not start. See {log}."
+        manifest = self.path / "redis" / "appendonlydir" / "appendonly.aof.manifest"
+        return (
+            "Redis did not start, because its log of writes is damaged, as after a power cut. "
+            f"Copy {manifest.parent}, then cut the damage off with: "
+            f"redis-check-aof --fix {shlex.quote(str(manifest))}"
+        )
 
     def _kept(self, name: str, fresh: str) -> str:
         file = self.path / name

@@ -24,7 +24,9 @@ async def unarchived(redis: Connection) -> Unarchived:
     """The oldest outcomes in the log."""
     ids: list[str] = []
     entry_bytes = 0
-    for item in await redis.command("LRANGE", keys.OUTCOMES, 0, CHUNK - 1):
+    if items := await redis.command("LRANGE", keys.OUTCOMES, 0, CHUNK - 1):
+        await redis.await_replica()
+    for item in items:
         job_id, _, size = item.decode().partition(" ")
         entry_bytes += int(size or SMALL_ENTRY_BYTES)
         if ids and entry_bytes > _MAX_BYTES_AT_ONCE:

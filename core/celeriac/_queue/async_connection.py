@@ -12,7 +12,16 @@ import hiredis
 import redis.asyncio
 from redis.asyncio.connection import DefaultParser
 
-from celeriac._queue.connection import NETWORK_ERRORS, OPTIONS, TIMEOUT_S, Command, Connection, T
+from celeriac._queue.connection import (
+    NETWORK_ERRORS,
+    TIMEOUT_S,
+    Command,
+    Connection,
+    T,
+    ask_another_sentinel,
+    open_pool,
+)
+from celeriac._redis_access import RedisAccess
 from celeriac.errors import StoreUnavailable
 
 OnMessage = Callable[[bytes, bytes], None]
@@ -21,10 +30,10 @@ OnMessage = Callable[[bytes, bytes], None]
 class AsyncConnection(Connection):
     """Its calls share a socket, so one that blocks or subscribes needs a connection of its own."""
 
-    def __init__(self, url: str, on_message: OnMessage | None = None) -> None:
+    def __init__(self, access: RedisAccess, on_message: OnMessage | None = None) -> None:
         """`on_message` gets a channel and its data."""
-        super().__init__()
-        self._pool: Any = redis.asyncio.ConnectionPool.from_url(url, **OPTIONS)
+        super().__init__(access.needs_replica)
+        self._pool = open_pool(redis.asyncio, access)
         self._on_message = on_message
         self._socket: _Socket | None = None
         self._connecting = asyncio.Lock()
@@ -32,6 +41,16 @@ class AsyncConnection(Connection):
     async def send(self, *commands: Command) -> list[Any]:
         socket = self._socket if self._socket and self._socket.is_open() else await self._connect()
         return await socket.send(commands)
+
+    def reconnect(self) -> None:
+        if self._socket and self._socket.is_open():
+            self._socket.retire()
+            ask_another_sentinel(self._pool)
+
+    @property
+    def peer(self) -> Any:
+        """The address that the latest socket led to."""
+        return self._socket and self._socket.peer
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
@@ -55,6 +74,7 @@ class AsyncConnection(Connection):
                     connection = self._pool.make_connection()
                     await connection.connect()
                     self._socket = _Socket(connection, self._on_message)
+                    self.sockets_opened += 1
                 return self._socket
         except NETWORK_ERRORS as error:
             raise StoreUnavailable from error
@@ -69,15 +89,17 @@ class _Socket(asyncio.Protocol):
         self._awaited: deque[tuple[asyncio.Future[list[Any]], int]] = deque()
         self._replies: list[Any] = []
         self._silent_since = 0.0
+        self._is_retired = False
         # Kept here, as the writer and the connection each close the socket when they are collected.
         self._writer, connection._writer = connection._writer, None
         self._transport: asyncio.Transport = self._writer.transport
         self._transport.set_protocol(self)
+        self.peer = self._transport.get_extra_info("peername")
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self._timer = self._loop.call_later(TIMEOUT_S, self._close_if_silent)
 
     def is_open(self) -> bool:
-        return not self._transport.is_closing()
+        return not (self._is_retired or self._transport.is_closing())
 
     def send(self, commands: tuple[Command, ...]) -> asyncio.Future[list[Any]]:
         if not self._awaited:
@@ -89,6 +111,11 @@ class _Socket(asyncio.Protocol):
 
     def close(self) -> None:
         self._transport.abort()
+
+    def retire(self) -> None:
+        self._is_retired = True
+        if not self._awaited:
+            self.close()
 
     def data_received(self, data: bytes) -> None:
         self._silent_since = self._loop.time()
@@ -103,6 +130,8 @@ class _Socket(asyncio.Protocol):
                 if not future.cancelled():
                     future.set_result(self._replies)
                 self._replies = []
+        if self._is_retired:
+            self.retire()
 
     def connection_lost(self, cause: Exception | None) -> None:
         self._timer.cancel()

@@ -12,7 +12,16 @@ from typing import Any
 import hiredis
 import redis
 
-from celeriac._queue.connection import NETWORK_ERRORS, OPTIONS, TIMEOUT_S, Command, Connection, T
+from celeriac._queue.connection import (
+    NETWORK_ERRORS,
+    TIMEOUT_S,
+    Command,
+    Connection,
+    T,
+    ask_another_sentinel,
+    open_pool,
+)
+from celeriac._redis_access import RedisAccess
 from celeriac.errors import StoreUnavailable
 
 # The timeout is for each write, so that a slow link that keeps moving is let be.
@@ -20,10 +29,11 @@ _WRITE_BYTES = 2**17
 
 
 class BlockingConnection(Connection):
-    def __init__(self, url: str) -> None:
-        super().__init__()
-        pool = redis.ConnectionPool.from_url(url, socket_timeout=TIMEOUT_S, **OPTIONS)
-        self._redis: Any = pool.make_connection()
+    def __init__(self, access: RedisAccess) -> None:
+        super().__init__(access.needs_replica)
+        self._pool = open_pool(redis, access)
+        self._redis = self._pool.make_connection()
+        self._is_open = False
         self._lock = threading.Lock()
         self._wait_s: float | None = None
 
@@ -46,6 +56,9 @@ class BlockingConnection(Connection):
     async def send(self, *commands: Command) -> list[Any]:
         data, give_up_at = b"".join(map(hiredis.pack_command, commands)), None
         try:
+            if not self._is_open:
+                self._redis.connect()
+                self._is_open, self.sockets_opened = True, self.sockets_opened + 1
             self._redis.send_packed_command(
                 [data[at : at + _WRITE_BYTES] for at in range(0, len(data), _WRITE_BYTES)]
             )
@@ -68,7 +81,12 @@ class BlockingConnection(Connection):
     async def call_blocking(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
+    def reconnect(self) -> None:
+        self.close()
+        ask_another_sentinel(self._pool)
+
     def close(self) -> None:
+        self._is_open = False
         self._redis.disconnect()
 
     def _read(self) -> Any:

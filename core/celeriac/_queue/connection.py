@@ -7,38 +7,60 @@ and a `BlockingConnection` in a plain thread.
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import msgspec
 from redis import exceptions
 
-from celeriac._queue import scripts
-from celeriac.errors import StoreUnavailable
+from celeriac._queue import keys, scripts
+from celeriac._redis_access import RedisAccess
+from celeriac.errors import ConfigError, StoreUnavailable
 
 T = TypeVar("T")
 
 Command = tuple[Any, ...]
 
 TIMEOUT_S = 5
-OPTIONS: dict[str, Any] = {"protocol": 2, "socket_connect_timeout": 2}
 PART_BYTES = 2**20
 """Larger values travel in parts, so that no call holds Redis or a slow link for long."""
 NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.TimeoutError, TimeoutError)
 
-_OUT_OF_SERVICE = ("MISCONF", "BUSY", "NOREPLICAS", "MASTERDOWN")
+_CONNECT_TIMEOUT_S = 2
+_SENTINEL_TIMEOUT_S = 1
+# Other calls wait behind a WAIT on the same socket, so it is kept short once one has failed.
+_REPLICA_WAIT_MS, _REPLICA_RECHECK_MS = 2000, 100
+_NO_REPLICA = "has no replica in reach, and takes no job without one"
+_NOT_PRIMARY = "is no longer the primary, and a failover may be under way"
+_REFUSALS = {
+    "MISCONF": "can't write to its disk, which may be full",
+    "BUSY": "is busy with a long script",
+    "NOREPLICAS": _NO_REPLICA,
+    "MASTERDOWN": _NOT_PRIMARY,
+    "UNBLOCKED": _NOT_PRIMARY,
+    "WAIT cannot be used with replica": _NOT_PRIMARY,
+}
 _pack = msgspec.msgpack.Encoder().encode
 
 
 class Connection(ABC):
     """Sends each call once: a repeat after a lost reply could queue or claim twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, needs_replica: bool = False) -> None:
+        self.needs_replica = needs_replica
+        self.lacks_replica = False
+        """Whether the last wait for a replica failed."""
+        self.sockets_opened = 0
+        """A new socket may lead to a new primary, which lacks the old one's last writes."""
         self._clock_offset_s = time.time() - time.monotonic()
 
     @abstractmethod
     async def send(self, *commands: Command) -> list[Any]:
         """Send commands in one write. Gives their replies, in which an error is an exception."""
+
+    @abstractmethod
+    def reconnect(self) -> None:
+        """Have the next call open a new socket. Calls that are under way get their replies."""
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None: ...
@@ -52,7 +74,30 @@ class Connection(ABC):
         return time.monotonic() + self._clock_offset_s
 
     async def command(self, *words: str | bytes | float) -> Any:
-        return _checked((await self.send(words))[0])
+        return self._checked((await self.send(words))[0])
+
+    async def await_stored(self) -> None:
+        """Call it right after a write, before anyone is told that the write is safe."""
+        # Redis acknowledges the write that finds its disk full. From then on it refuses PING.
+        await self._on_same_socket(
+            self.check_replica() if self.needs_replica else self.command("PING")
+        )
+
+    async def await_replica(self) -> None:
+        """Call it right after a read, before anyone is shown what a failover could undo."""
+        if self.needs_replica:
+            await self._on_same_socket(self.check_replica())
+
+    async def check_replica(self) -> None:
+        """Wait until a replica has all that the primary has now."""
+        wait_ms = _REPLICA_RECHECK_MS if self.lacks_replica else _REPLICA_WAIT_MS
+        # WAIT covers only this client's writes, so it follows one that comes after all others'.
+        replies = await self.send(("PUBLISH", keys.BARRIER, ""), ("WAIT", 1, wait_ms))
+        _, replicas = map(self._checked, replies)
+        self.lacks_replica = not replicas
+        if self.lacks_replica:
+            self.reconnect()  # Its replica may be the primary by now.
+            raise StoreUnavailable(problem=_NO_REPLICA)
 
     async def script(self, name: str, /, *blobs: bytes, **args: Any) -> Any:
         """Run `lua/<name>.lua`, which sees the keyword arguments as the table `args`."""
@@ -69,11 +114,11 @@ class Connection(ABC):
         if isinstance(reply, Exception) and str(reply).startswith("Function not found"):
             load = ("FUNCTION", "LOAD", "REPLACE", scripts.library_source())
             _, reply = await self.send(load, ("EVAL", scripts.script_source(name), *words))
-        (seconds, microseconds), value = _checked(reply)
+        (seconds, microseconds), value = self._checked(reply)
         # Redis read its clock between the sending and now, which bounds the offset both ways.
         now = int(seconds) + int(microseconds) / 1e6
         self._clock_offset_s = min(max(self._clock_offset_s, now - time.monotonic()), now - sent_at)
-        return _checked(before[0]) if before else None, value
+        return self._checked(before[0]) if before else None, value
 
     async def upload(self, data: bytes, is_input: bool) -> str | None:
         """Store a large value for a script to pick up. Gives its name, or None if Redis is full."""
@@ -101,16 +146,71 @@ class Connection(ABC):
             part, exists = await self.send(
                 ("GETRANGE", key, start, start + PART_BYTES - 1), ("EXISTS", key)
             )
-            if not _checked(exists):
+            if not self._checked(exists):
                 return None
-            parts.append(_checked(part))
+            parts.append(self._checked(part))
         return b"".join(parts)
 
+    async def _on_same_socket(self, check: Awaitable[Any]) -> None:
+        opened = self.sockets_opened
+        await check
+        if opened != self.sockets_opened:
+            raise StoreUnavailable from ConnectionError("The connection was lost.")
 
-def _checked(reply: Any) -> Any:
-    if not isinstance(reply, Exception):
+    def _checked(self, reply: Any) -> Any:
+        if not isinstance(reply, Exception):
+            return reply
+        error = refusal(reply)
+        if isinstance(error, StoreUnavailable):
+            self.reconnect()  # The same address, or the Sentinels, may now lead to another server.
+        raise error
+
+
+def open_pool(library: Any, access: RedisAccess) -> Any:
+    """`library` is `redis` or `redis.asyncio`."""
+    options = {
+        "protocol": 2,
+        "socket_connect_timeout": _CONNECT_TIMEOUT_S,
+        "socket_timeout": TIMEOUT_S,
+    }
+    if not access.sentinels:
+        return library.ConnectionPool.from_url(access.url, **options)
+    sentinels = library.Sentinel(access.sentinels, sentinel_kwargs=sentinel_options(access))
+    return library.SentinelConnectionPool(
+        access.sentinel_master, sentinels, **access.login, **options
+    )
+
+
+def ask_another_sentinel(pool: Any) -> None:
+    """One that is cut off from the others goes on naming the old primary."""
+    if manager := getattr(pool, "sentinel_manager", None):
+        manager.sentinels.append(manager.sentinels.pop(0))
+
+
+def sentinel_options(access: RedisAccess) -> dict[str, Any]:
+    return {
+        "password": access.sentinel_password,
+        "socket_connect_timeout": _SENTINEL_TIMEOUT_S,
+        "socket_timeout": _SENTINEL_TIMEOUT_S,
+    }
+
+
+def refusal(reply: Exception) -> Exception:
+    """What to raise for one of Redis's errors."""
+    problems = [problem for start, problem in _REFUSALS.items() if str(reply).startswith(start)]
+    error: Exception
+    if problems:
+        error = StoreUnavailable(problem=problems[0])
+    elif isinstance(reply, exceptions.ReadOnlyError | exceptions.MasterDownError):
+        error = StoreUnavailable(problem=_NOT_PRIMARY)
+    elif isinstance(reply, NETWORK_ERRORS):
+        error = StoreUnavailable()
+    elif isinstance(reply, exceptions.NoPermissionError) or "can't run this command" in str(reply):
+        error = ConfigError(
+            "Redis's ACL denies Celeriac something. Give its user `~* &* +@all -@dangerous +info`. "
+            f"Redis said: {reply}"
+        )
+    else:
         return reply
-    is_refusing = isinstance(reply, (*NETWORK_ERRORS, exceptions.ReadOnlyError))
-    if is_refusing or str(reply).startswith(_OUT_OF_SERVICE):
-        raise StoreUnavailable from reply
-    raise reply
+    error.__cause__ = reply
+    return error

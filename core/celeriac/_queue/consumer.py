@@ -76,6 +76,7 @@ class Consumer:
         self._outage = Outage(log, "Redis")
         self._files_outage = Outage(log, "The file store")
         self._epoch = 0
+        self._sockets_known: dict[Connection, int] = {}
         self._unsettled: deque[tuple[Settlement, bytes, int]] = deque()
         self._logs: dict[str, _Log] = {}
         self._dropped: list[str] = []
@@ -177,6 +178,10 @@ class Consumer:
                 await redis.sleep(_RETRY_S)
             else:
                 self._outage.end()
+                # A new primary may never have heard of the last claims and outcomes.
+                known = self._sockets_known.get(redis, redis.sockets_opened)
+                self._must_recover |= known != redis.sockets_opened
+                self._sockets_known[redis] = redis.sockets_opened
                 return result
 
     async def _call(self, redis: Connection, wait: Command, **claim: Any) -> tuple[Any, Any]:

@@ -96,7 +96,11 @@ class Enqueuer:
         if timed := [job for job in jobs if job.record.deadline_at and not job.record.parent]:
             await self._judge_deadlines(timed)
         _, requests, blobs = zip(*jobs, strict=True)
-        return _decode_results(await self._redis.script("enqueue", *blobs, requests=requests))
+        if self._redis.lacks_replica:  # So that a refused job is not stored all the same.
+            await self._redis.check_replica()
+        results = await self._redis.script("enqueue", *blobs, requests=requests)
+        await self._redis.await_stored()
+        return _decode_results(results)
 
     async def _judge_deadlines(self, jobs: list[_Pending]) -> None:
         """Work out how much load each deadline can bear. The script then enforces that number."""

@@ -110,6 +110,7 @@ class LogReader:
             if isinstance(self.job, Live):
                 self.job = await self._find()
             page = await self._redis.command("LRANGE", self._key, first, first + PAGE - 1)
+            await self._redis.await_replica()
         except BaseException:
             self._is_behind = True
             raise

@@ -5,6 +5,7 @@ SIGNATURES = "celeriac:signatures"
 OUTCOMES = "celeriac:outcomes"
 API_KEYS = "celeriac:api_keys"
 CLUSTER_CHANGED = "celeriac:cluster_changed"
+BARRIER = "celeriac:barrier"
 
 # Each of these is followed by a model's, a listener's or a job's name.
 WAKEUP = "celeriac:wakeup:"

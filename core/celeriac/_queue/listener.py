@@ -1,18 +1,16 @@
 """A process's one subscription, which wakes all of its waiters."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 from celeriac._jobs import Ended, decode_entry
-from celeriac._logs import Outage
 from celeriac._queue import keys
 from celeriac._queue.async_connection import AsyncConnection
+from celeriac._redis_access import RedisAccess
 from celeriac.errors import StoreUnavailable
-
-log = logging.getLogger(__name__)
 
 Waiter = asyncio.Future[Ended | None]
 """Gives the job's outcome, or None to have the job read again."""
@@ -28,9 +26,9 @@ def resolve(waiter: Waiter, ended: Ended | None = None) -> None:
 
 
 class Listener:
-    def __init__(self, url: str, on_cluster_change: Callable[[], None]) -> None:
+    def __init__(self, access: RedisAccess, on_cluster_change: Callable[[], None]) -> None:
         self.name = secrets.token_hex(6)
-        self._redis = AsyncConnection(url, self._on_message)
+        self._redis = AsyncConnection(access, self._on_message)
         self._on_cluster_change = on_cluster_change
         self._waiters: dict[str, list[Waiter]] = {}
         self._readers: dict[str, list[Callable[[bytes], None]]] = {}
@@ -67,22 +65,22 @@ class Listener:
             for waiter in waiters:
                 resolve(waiter)
 
+    def follow(self, primary: Any) -> None:
+        """Leave a server that the process's other calls have left. It might never say more."""
+        if self._redis.peer != primary:
+            self._redis.reconnect()
+
     async def run(self) -> None:
-        outage = Outage(log, "Redis")
         while True:
-            try:
-                with closing(self._redis) as redis:
-                    await redis.send(
-                        ("SUBSCRIBE", _CLUSTER_CHANGED), ("SUBSCRIBE", keys.LISTENER + self.name)
-                    )
-                    outage.end()
-                    # Outcomes that were published while there was no subscription woke nobody.
-                    self.resolve_all()
-                    closed = redis.closed()
-                    while not (await asyncio.wait([closed], timeout=_PING_EVERY_S))[0]:
-                        await redis.command("PING")
-            except StoreUnavailable as error:
-                outage.begin(error)
+            with suppress(StoreUnavailable), closing(self._redis) as redis:
+                await redis.send(
+                    ("SUBSCRIBE", _CLUSTER_CHANGED), ("SUBSCRIBE", keys.LISTENER + self.name)
+                )
+                # Outcomes that were published while there was no subscription woke nobody.
+                self.resolve_all()
+                closed = redis.closed()
+                while not (await asyncio.wait([closed], timeout=_PING_EVERY_S))[0]:
+                    await redis.send(("PING",))  # Even a refusal shows that the socket lives.
             await asyncio.sleep(_RECONNECT_S)
 
     def _on_message(self, channel: bytes, data: bytes) -> None:
@@ -91,9 +89,11 @@ class Listener:
             return
         for line in data.split(b"\n"):
             job_id, _, entry = line.partition(b" ")
+            # A message may be ahead of the replica. Reading the job waits for the replica.
+            shown = b"" if self._redis.needs_replica else entry
             for on_message in self._readers.get(job_id.decode(), ()):
-                on_message(entry)
+                on_message(shown)
             if entry[:1].isdigit():  # The number of an entry in the job's log.
                 continue
             for waiter in self._waiters.get(job_id.decode(), ()):
-                resolve(waiter, decode_entry(entry) if entry else None)
+                resolve(waiter, decode_entry(shown) if shown else None)

@@ -19,6 +19,8 @@ class Entry:
 
 async def take(redis: Connection, outbox: Outbox, limit: int, hold_s: float) -> list[Entry]:
     reply = await redis.script("outbox_take", outbox=outbox, limit=limit, hold_s=hold_s)
+    if reply:
+        await redis.await_replica()
     return [Entry(outbox, job_id.decode(), key, tries) for job_id, key, tries in reply]
 
 

@@ -1,14 +1,15 @@
 """Queues jobs, and looks up, waits for and cancels them, at no cost in connections per caller."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
 from typing import Any
 
 from celeriac._cluster import Cluster, ModelSpec
 from celeriac._jobs import Ended, Record
+from celeriac._logs import Outage
 from celeriac._queue import lookup, registry
 from celeriac._queue.async_connection import AsyncConnection
 from celeriac._queue.coalescer import Coalescer
@@ -19,21 +20,24 @@ from celeriac._queue.listener import Listener, Waiter, resolve
 from celeriac._queue.lookup import Found, Live, Query
 from celeriac._queue.settlements import CANCELED, EXPIRED, Outcome
 from celeriac._queue.submissions import Submission
+from celeriac._redis_access import RedisAccess
 from celeriac.errors import StoreUnavailable, UnknownModel
+
+log = logging.getLogger(__name__)
 
 _READ_CLUSTER_EVERY_S = 0.25
 _RETRY_READ_S = 0.2
 
 
 class Producer:
-    def __init__(self, url: str, files: FileStore | None = None) -> None:
-        self.redis = AsyncConnection(url)
+    def __init__(self, access: RedisAccess, files: FileStore | None = None) -> None:
+        self.redis = AsyncConnection(access)
         self.files = files
         self.cluster = Cluster()
         self._cluster_changed = asyncio.Event()
-        self._listener = Listener(url, self._cluster_changed.set)
+        self._listener = Listener(access, self._cluster_changed.set)
         self._enqueuer = Enqueuer(self.redis, files, lambda: self.cluster)
-        self._read = Coalescer(partial(lookup.read, self.redis))
+        self._read = Coalescer(self._read_all)
         self._read_cluster = Coalescer(self._read_cluster_once)
         self.is_closing = False
 
@@ -143,14 +147,30 @@ class Producer:
         finally:
             timer.cancel()
 
+    async def _read_all(self, queries: list[Query]) -> list[Found]:
+        found = await lookup.read(self.redis, queries)
+        # That a job is missing needs it too: a primary that was cut off knows of no newer job.
+        if not all(isinstance(job, Live) for job in found):
+            await self.redis.await_replica()
+        return found
+
     async def _read_cluster_once(self, callers: list[None]) -> list[Cluster]:
         self.cluster = await registry.read_cluster(self.redis)
         return [self.cluster] * len(callers)
 
     async def _follow_cluster(self) -> None:
+        outage, primary = Outage(log, "Redis"), None
         while True:
             self._cluster_changed.clear()
-            with suppress(StoreUnavailable):
+            try:
                 await self.read_cluster()
+                if self.redis.lacks_replica:
+                    await self.redis.check_replica()
+            except StoreUnavailable as error:
+                outage.begin(error)
+            else:
+                outage.end()
+                if self.redis.peer != primary:
+                    self._listener.follow(primary := self.redis.peer)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._cluster_changed.wait(), _READ_CLUSTER_EVERY_S)

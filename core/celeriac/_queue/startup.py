@@ -32,19 +32,27 @@ async def await_redis(redis: Connection) -> None:
 
 async def prepare(redis: Connection) -> list[str]:
     """Refuse a Redis that can't hold our data. Gives warnings about one that may lose it."""
+    warnings = await examine(redis)
+    await _upgrade(redis)
+    return warnings
+
+
+async def examine(redis: Connection) -> list[str]:
+    """As `prepare`, but it changes nothing."""
     try:
         lines = (await redis.command("INFO")).decode(errors="replace").splitlines()
     except StoreUnavailable as error:
         if isinstance(cause := error.__cause__, exceptions.AuthenticationError):
             raise ConfigError(f"Redis refused the password in the URL: {cause}") from None
         raise
-    info = dict(line.split(":", 1) for line in lines if ":" in line)
-    if int(info["redis_version"].split(".")[0]) < _MIN_REDIS_VERSION:
+    except exceptions.ResponseError as error:
         raise ConfigError(
-            f"Redis {info['redis_version']} is too old: "
-            f"Celeriac needs {_MIN_REDIS_VERSION} or later, or Valkey."
-        )
-    await _upgrade(redis)
+            "Redis must allow INFO and have the URL's database, which rules out Cluster mode. "
+            f"It said: {error}"
+        ) from None
+    info = dict(line.split(":", 1) for line in lines if ":" in line)
+    if problem := _problem(info):
+        raise ConfigError(problem)
     # Hosted servers often hide CONFIG, and then this is an error.
     (fsync,) = await redis.send(("CONFIG", "GET", "appendfsync"))
     return _warnings(info, is_everysec=fsync == [b"appendfsync", b"everysec"])
@@ -63,12 +71,33 @@ async def _upgrade(redis: Connection) -> None:
         _, has_more = await redis.script("upgrade")
 
 
+def _problem(info: dict[str, str]) -> str | None:
+    if info.get("redis_mode", info.get("server_mode")) == "sentinel":
+        return "That address is a Sentinel. Write sentinel:// and set CELERIAC_SENTINEL_MASTER."
+    if info.get("cluster_enabled") == "1":
+        return (
+            "Redis is in Cluster mode, where a script can't reach all of a job's keys. "
+            "Use one primary, with Sentinel for failover."
+        )
+    if int(info["redis_version"].split(".")[0]) < _MIN_REDIS_VERSION:
+        return (
+            f"Redis {info['redis_version']} is too old: Celeriac needs {_MIN_REDIS_VERSION} or "
+            "later, or Valkey. Install one from packages.redis.io or conda-forge."
+        )
+    return None
+
+
 def _warnings(info: dict[str, str], is_everysec: bool) -> list[str]:
     warnings = []
     if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
         warnings.append(
             f"Redis's eviction policy is {policy}, so it may delete accepted jobs. "
             "Set maxmemory-policy to noeviction."
+        )
+    if all(info.get(size, "0") == "0" for size in ("maxmemory", "total_system_memory")):
+        warnings.append(
+            "Redis doesn't say how much memory it has, so only queue.max_jobs and "
+            "queue.max_bytes keep it from filling. Set maxmemory, or set those to fit."
         )
     if info.get("aof_enabled") != "1":
         warnings.append(

@@ -5,21 +5,39 @@ from urllib.parse import parse_qs, urlsplit
 
 from celery import Celery
 
+from celeriac._queue.connection import TIMEOUT_S, sentinel_options
 from celeriac._settings import Settings
 
 _PARTS = "celeriac_workers.bridge.redis_parts"
+_TIMEOUTS = {
+    "socket_timeout": TIMEOUT_S,
+    "socket_connect_timeout": TIMEOUT_S,
+    "socket_keepalive": True,
+}
 
 
 def create_app(settings: Settings) -> Any:
-    url = _verified(settings.redis)
+    redis = settings.redis
+    url, kind, sentinel = _verified(redis.url), "", {}
+    if redis.sentinels:
+        kind = "Sentinel"
+        sentinel = {
+            "master_name": redis.sentinel_master,
+            "sentinel_kwargs": sentinel_options(redis),
+        }
     app = Celery("celeriac", set_as_current=True)
     app.conf.update(
         broker_url=url,
-        broker_transport=f"{_PARTS}:Transport",
-        result_backend=f"{_PARTS}:Backend+{url}",
+        broker_transport=f"{_PARTS}:{kind}Transport",
+        broker_transport_options=_TIMEOUTS | sentinel,
+        result_backend=f"{_PARTS}:{kind}Backend+{url}",
+        result_backend_transport_options=sentinel,
+        **{f"redis_{name}": value for name, value in _TIMEOUTS.items()},
         accept_content=["json"],
         broker_connection_retry_on_startup=True,
         broker_connection_max_retries=None,
+        # A Redis that is full, demoted or out of disk refuses commands, and is waited for too.
+        broker_channel_error_retry=True,
         worker_pool="celeriac_workers.bridge.pool:ReplicaPool",
         worker_pool_restarts=True,
         worker_hijack_root_logger=False,

@@ -25,6 +25,9 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
         super().__init__(*args, **options)
         self._settings = load_settings()
         configure_logging("worker", self._settings.log_level, self._settings.log_format)
+        # They log every try at reconnecting, with its traceback. The renewer logs an outage once.
+        for name in ("celery.worker.consumer", "kombu"):
+            logging.getLogger(name).setLevel(logging.CRITICAL + 1)
         _, hostname = self.options["initargs"]
         self.redis = BlockingConnection(self._settings.redis)
         self.supervisor = Supervisor(self._settings, hostname)

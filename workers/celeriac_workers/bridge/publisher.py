@@ -13,6 +13,7 @@ from celery.worker import state
 from celeriac._messages import task_name
 from celeriac._queue import outbox
 from celeriac._queue.blocking_connection import BlockingConnection
+from celeriac._redis_access import RedisAccess
 from celeriac.errors import StoreUnavailable
 from celeriac_workers.bridge.canvas import continue_canvas
 from celeriac_workers.worker.supervisor import Supervisor
@@ -26,11 +27,13 @@ _MAX_TRIES = 10
 
 
 class Publisher(threading.Thread):
-    def __init__(self, app: Any, hostname: str, url: str, supervisor: Supervisor) -> None:
+    def __init__(
+        self, app: Any, hostname: str, access: RedisAccess, supervisor: Supervisor
+    ) -> None:
         super().__init__(name="publisher", daemon=True)
         self._app = app
         self._hostname = hostname
-        self._redis = BlockingConnection(url)
+        self._redis = BlockingConnection(access)
         self._supervisor = supervisor
         self._dispatcher: Any = None
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from celery import states
-from celery.backends.redis import RedisBackend
+from celery.backends import redis as backends
 from kombu.transport import redis
 
 
@@ -18,9 +18,21 @@ class Transport(redis.Transport):
     Channel = Channel
 
 
-class Backend(RedisBackend):  # type: ignore[misc]
+class SentinelChannel(Channel, redis.SentinelChannel):
+    pass
+
+
+class SentinelTransport(redis.SentinelTransport):
+    Channel = SentinelChannel
+
+
+class Backend(backends.RedisBackend):  # type: ignore[misc]
     def _store_result(self, task_id: str, result: Any, *args: Any, **kwargs: Any) -> Any:
         """A job has one outcome, so a canvas that goes on from it leaves its entry alone."""
         if self.get_state(task_id) in states.READY_STATES:
             return result
         return super()._store_result(task_id, result, *args, **kwargs)
+
+
+class SentinelBackend(Backend, backends.SentinelBackend):  # type: ignore[misc]
+    pass

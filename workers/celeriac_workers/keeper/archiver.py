@@ -6,6 +6,7 @@ from celeriac._queue import archive, lookup
 from celeriac._queue.connection import Connection
 from celeriac._settings import Settings
 from celeriac._sql.history import History
+from celeriac.errors import StoreUnavailable
 from celeriac_workers.heartbeat import Heartbeat
 
 _TRIM_EVERY_S = 60.0
@@ -21,8 +22,15 @@ class Archiver:
 
     async def tick(self) -> bool:
         """Says whether there is more to do at once."""
-        # Of the keeper's duties, only this one makes calls that have no timeout.
+        try:
+            more_to_do = await self._archive()
+        except StoreUnavailable:
+            self._heartbeat.beat(is_ready=False)
+            raise
         self._heartbeat.beat()
+        return more_to_do
+
+    async def _archive(self) -> bool:
         batch = await archive.unarchived(self._redis)
         if batch.jobs:
             self._history.add(batch.jobs)

@@ -38,10 +38,10 @@ class PipelineReplica:
         self._assignment = assignment
         self._link = link
         self._reporter = reporter
-        url, files = assignment.redis_url, FileStore.at(assignment.files_url)
-        self._producer = Producer(url, files)
+        files = FileStore.at(assignment.files_url)
+        self._producer = Producer(assignment.redis, files)
         # A connection of its own, since a claim blocks while it waits for work.
-        self._redis = AsyncConnection(url)
+        self._redis = AsyncConnection(assignment.redis)
         self._consumer = Consumer(assignment.replica_id, self._redis, files)
         self._may_have_room = asyncio.Event()
         self._has_outcomes = asyncio.Event()

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from celeriac._cluster import ModelInfo
+from celeriac._redis_access import RedisAccess
 
 Incoming = TypeVar("Incoming")
 
@@ -24,7 +25,7 @@ class Assignment(msgspec.Struct, tag=True):
     """The first message to a replica."""
 
     replica_id: str
-    redis_url: str
+    redis: RedisAccess
     files_url: str | None
     result_ttl_s: float
     log_level: str

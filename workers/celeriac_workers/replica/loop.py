@@ -32,7 +32,7 @@ class Replica:
         self._watchdog = watchdog
         self._reporter = reporter
         self._memory = Memory(assignment.memory_budget)
-        self._redis = BlockingConnection(assignment.redis_url)
+        self._redis = BlockingConnection(assignment.redis)
         files = FileStore.at(assignment.files_url)
         self._consumer = Consumer(assignment.replica_id, self._redis, files)
         # In order of last use, which is the order of unloading and of waking.

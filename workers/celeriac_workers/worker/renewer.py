@@ -17,6 +17,7 @@ from celeriac._logs import Outage
 from celeriac._queue import leases, registry
 from celeriac._queue.blocking_connection import BlockingConnection
 from celeriac._queue.upkeep import Upkeep
+from celeriac._redis_access import RedisAccess
 from celeriac.errors import StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -27,15 +28,16 @@ _TICK_S = 0.05
 class Renewer(threading.Thread):
     def __init__(
         self,
-        url: str,
+        access: RedisAccess,
         replicas: Callable[[], list[ReplicaInfo]],
         on_failed: Callable[[Record], None],
     ) -> None:
         super().__init__(name="renewer", daemon=True)
-        self._redis = BlockingConnection(url)
+        self._redis = BlockingConnection(access)
         self._upkeep = Upkeep(self._redis)
         self._replicas = replicas
         self._on_failed = on_failed
+        self.outage = Outage(log, "Redis")
         self._has_news = threading.Event()
         self._is_stopping = False
         self._next_renewal = self._next_tick = 0.0
@@ -69,16 +71,16 @@ class Renewer(threading.Thread):
         self.join()
 
     def run(self) -> None:
-        outage, is_last = Outage(log, "Redis"), False
+        is_last = False
         while not is_last:
             self._has_news.wait(self._next_tick - time.monotonic())
             self._has_news.clear()
             is_last = self._is_stopping
             try:
                 self._redis.run(self._tell_redis())
-                outage.end()
+                self.outage.end()
             except StoreUnavailable as error:
-                outage.begin(error)
+                self.outage.begin(error)
                 self._next_tick = time.monotonic() + 2 * _TICK_S
             except BaseException:
                 # Without this thread the worker would look healthy and serve nothing.

@@ -160,7 +160,7 @@ class ReplicaSet:
         gpu = self._gpu_for(slot, plan)
         assignment = Assignment(
             replica_id=secrets.token_hex(6),
-            redis_url=self._settings.redis,
+            redis=self._settings.redis,
             files_url=self._settings.files_url,
             result_ttl_s=self._settings.result_ttl_s,
             log_level=self._settings.log_level,

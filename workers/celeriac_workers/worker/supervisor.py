@@ -94,7 +94,7 @@ class Supervisor(threading.Thread):
                 if self.replica_set.reconcile():
                     self._renewer.renew_now(announce=True)
                 self._hear_replicas()
-                self._heartbeat.beat(self.replica_set.is_ready)
+                self._heartbeat.beat(self.replica_set.is_ready and not self._renewer.outage.is_on)
             self._renewer.stop()
         except BaseException:
             # Without this thread the worker would look healthy and serve nothing.

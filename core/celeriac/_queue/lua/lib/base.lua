@@ -74,9 +74,9 @@ local memory = { at = 0, used = 0 }
 local function memory_share(max_age_s)
   if not max_age_s or math.abs(now - memory.at) > max_age_s then
     local info = call('INFO', 'memory')
-    memory.at, memory.used = now, tonumber(info:match('\nused_memory:(%d+)'))
+    memory.at, memory.used = now, tonumber(info:match('\nused_memory:(%d+)')) or 0
     memory.limit = tonumber(info:match('\nmaxmemory:([1-9]%d*)')
-      or info:match('\ntotal_system_memory:(%d+)'))
+      or info:match('\ntotal_system_memory:([1-9]%d*)')) or math.huge
   end
   return memory.used / memory.limit
 end

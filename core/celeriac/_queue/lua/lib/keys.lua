@@ -42,6 +42,7 @@ local key = {
   gateways = 'celeriac:gateways', -- hash: gateway -> how busy it is; while it keeps reporting
   malformed = 'celeriac:malformed', -- list: the latest unreadable messages, for an operator
   cluster_changed = 'celeriac:cluster_changed', -- channel: a model or a replica has changed
+  barrier = 'celeriac:barrier', -- channel: nobody listens; a write for WAIT to wait for
 }
 
 -- list: kombu's queue at one of its four priorities, consumed from the right. It holds stock
