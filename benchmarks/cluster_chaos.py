@@ -33,21 +33,21 @@ HOSTS = ["front", *REDIS_HOSTS, *WORKER_HOSTS, "database"]
 SENTINEL_HOSTS = [*REDIS_HOSTS, "database"]
 DOWN_AFTER_MS = 2000
 DISK_MIB = 3072
-SECONDS_PER_FAULT = 3.5
+SECONDS_PER_FAULT = 5
 
 # Of 300 faults. Those that stop Redis are fewer, since no job moves while they last.
 REDIS_FAULTS = {
-    "primary killed": 8,
-    "primary frozen": 4,
-    "primary cut off": 4,
-    "primary cut off with the gateways": 4,
+    "primary killed": 6,
+    "primary frozen": 3,
+    "primary cut off": 3,
+    "primary cut off with the gateways": 3,
     "failover by command": 4,
     "primary's disk full": 3,
-    "Redis replica killed": 4,
-    "Redis replica cut off": 3,
+    "Redis replica killed": 3,
+    "Redis replica cut off": 2,
 }
 OTHER_FAULTS = {
-    "replica killed": 66,
+    "replica killed": 73,
     "worker killed": 40,
     "worker frozen": 25,
     "worker cut off": 25,
@@ -83,6 +83,7 @@ class Cluster:
         }
         self.gateways[0].api.await_ready("digest", replicas=len(self.workers))
         self.recoveries, self.faults_begun = defaultdict(list), 0
+        self._outages = 0  # Counts the starts and ends of Redis's faults, so it is odd during one.
         # One fault at a time for each part. The others' faults overlap it.
         self._locks = defaultdict(threading.Lock)
         self._cutting = threading.Lock()
@@ -104,14 +105,30 @@ class Cluster:
                 eventually(self.pair.can_fail_over, 180)
             self.faults_begun += 1
             strike = {"Redis": self._redis, "worker": self._worker}.get(part, self._other)
-            began = time.monotonic()
+            if part == "Redis":
+                self._time_outage(kind, *strike(kind, number, rng), rng)
+                return
+            outages = self._outages
             mend, has_recovered = strike(kind, number, rng)
             if mend:
                 time.sleep(rng.uniform(*chaos.FREEZE_S))
                 mend()
-                began = time.monotonic()
+            began = time.monotonic()
             eventually(has_recovered, 180)
-            self.recoveries[kind].append(time.monotonic() - began)
+            # A time that Redis's faults had a part in would say nothing of this kind.
+            if outages == self._outages and not outages % 2:
+                self.recoveries[kind].append(time.monotonic() - began)
+
+    def _time_outage(self, kind, mend, has_recovered, rng):
+        """From the fault's start, since a failover may end the outage before the fault ends."""
+        began, self._outages = time.monotonic(), self._outages + 1
+        mending = threading.Timer(rng.uniform(*chaos.FREEZE_S) if mend else 0, mend or int)
+        mending.start()
+        time.sleep(0.5)  # A full disk shows only once the log's last page is full.
+        eventually(has_recovered, 180)
+        self.recoveries[kind].append(time.monotonic() - began)
+        self._outages += 1
+        mending.join()
 
     # Each gives what ends a lasting fault, and the condition that holds once all is well again.
 

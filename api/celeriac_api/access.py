@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +17,7 @@ from celeriac._queue import keys
 from celeriac._queue.connection import Connection
 from celeriac._queue.submissions import Submission
 from celeriac._settings import Settings
-from celeriac._sql.api_keys import REFRESH_EVERY_S, ApiKey, all_keys, digest_of
+from celeriac._sql.api_keys import READ_TIMEOUT_S, REFRESH_EVERY_S, ApiKey, all_keys, digest_of
 from celeriac._sql.database import Database
 from celeriac.errors import CeleriacError, Forbidden, StoreUnavailable, Unauthorized
 from celeriac_api.problems import error_response
@@ -65,9 +67,12 @@ _ANYONE = Caller(is_admin=True)
 
 
 class Keyring:
-    def __init__(self, settings: Settings, database: Database, redis: Connection) -> None:
+    def __init__(self, settings: Settings, redis: Connection) -> None:
         self._needs_login = settings.needs_login
-        self._database = database
+        # Its own connection and thread, so that no other slow call holds a revocation up.
+        self._database = Database(settings.database, READ_TIMEOUT_S)
+        self._thread = ThreadPoolExecutor(1)
+        self._stored: list[ApiKey] | None = None
         self._redis = redis
         self._outage = Outage(log, "The database")
         self._keys: list[ApiKey] | None = None
@@ -91,34 +96,37 @@ class Keyring:
         return caller
 
     async def follow(self) -> None:
-        while True:
-            await asyncio.sleep(REFRESH_EVERY_S)
-            await self.refresh()
+        """Either source brings a revocation, so neither waits for the other."""
+        await asyncio.gather(_repeat(self._read_database), _repeat(self._agree_with_copy))
 
     async def refresh(self) -> None:
-        stored = None
+        await self._read_database()
+        await self._agree_with_copy()
+
+    async def _read_database(self) -> None:
+        run = asyncio.get_running_loop().run_in_executor
         try:
-            stored = await asyncio.to_thread(all_keys, self._database)
+            self._stored = await run(self._thread, all_keys, self._database)
             self._outage.end()
         except StoreUnavailable as error:
+            self._stored = None
             self._outage.begin(error)
-        if stored:
-            self._use(stored)
-        with suppress(StoreUnavailable):
-            self._use(await self._agree_with_copy(stored))
+        if self._stored:
+            self._use(self._stored)
 
-    async def _agree_with_copy(self, stored: list[ApiKey] | None) -> list[ApiKey] | None:
+    async def _agree_with_copy(self) -> None:
         """Redis's copy stands in for a database that is down, or that has lost its keys."""
-        text = await self._redis.command("GET", keys.API_KEYS)
-        copy = msgspec.json.decode(text, type=list[ApiKey]) if text else None
-        seen = [each for each in (stored, copy, self._keys) if each is not None]
-        known = stored or max(seen, key=_changes, default=None)
-        if known is not None and known != copy:
-            await self._redis.script("copy_api_keys", msgspec.json.encode(known))
-        return known
+        with suppress(StoreUnavailable):
+            text = await self._redis.command("GET", keys.API_KEYS)
+            copy = msgspec.json.decode(text, type=list[ApiKey]) if text else None
+            seen = [each for each in (self._stored, copy, self._keys) if each is not None]
+            if seen:
+                self._use(_with_revocations(self._stored or max(seen, key=_changes), copy))
+            if self._keys != copy:
+                await self._redis.script("copy_api_keys", msgspec.json.encode(self._keys))
 
-    def _use(self, known: list[ApiKey] | None) -> None:
-        if known is not None and known != self._keys:
+    def _use(self, known: list[ApiKey]) -> None:
+        if (known := _with_revocations(known, self._keys)) != self._keys:
             self._keys = known
             self._callers = {
                 key.digest: Caller(
@@ -145,6 +153,18 @@ class RequireKey:
             except CeleriacError as error:
                 app = error_response(error, scope["path"])
         await app(scope, receive, send)
+
+
+async def _repeat(read: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await asyncio.sleep(REFRESH_EVERY_S)
+        await read()
+
+
+def _with_revocations(known: list[ApiKey], others: list[ApiKey] | None) -> list[ApiKey]:
+    """A reading that is older than a revocation must not bring the key back."""
+    revoked = {key.digest: key for key in others or () if key.revoked_at is not None}
+    return [revoked.get(key.digest, key) for key in known]
 
 
 def _changes(known: list[ApiKey]) -> int:

@@ -42,7 +42,7 @@ class Gateway:
         self.history = History(database)
         self.files, self.batches = Files(database), Batches(database)
         self.uploads = UploadStore.at(settings.files_url)
-        self.keyring = Keyring(settings, database, self.producer.redis)
+        self.keyring = Keyring(settings, self.producer.redis)
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option, Typer, echo
 
+from celeriac.errors import ConfigError, StoreUnavailable
 from celeriac_cli.commands import options
 
 if TYPE_CHECKING:
@@ -80,12 +81,30 @@ def list_keys(
 
 @app.command()
 def revoke(
-    name: str, state_dir: options.StateDir = None, database_url: options.DatabaseUrl = None
+    name: str,
+    state_dir: options.StateDir = None,
+    database_url: options.DatabaseUrl = None,
+    redis_url: options.RedisUrl = None,
 ) -> None:
     """Stop a key from working. Its jobs go on."""
-    from celeriac._sql.api_keys import revoke_key
+    import msgspec
 
-    revoke_key(_database(state_dir, database_url), name)
+    from celeriac._queue.blocking_connection import BlockingConnection
+    from celeriac._settings import load_settings
+    from celeriac._sql.api_keys import all_keys, revoke_key
+
+    settings = load_settings(state_dir=state_dir, redis_url=redis_url)
+    revoke_key(database := _database(state_dir, database_url), name)
+    try:
+        redis = BlockingConnection(settings.redis)
+        redis.run(redis.script("copy_api_keys", msgspec.json.encode(all_keys(database))))
+    except (ConfigError, StoreUnavailable) as error:
+        if not database.is_sqlite:
+            echo(
+                f"The key is revoked, but Redis was not told. {error} If no gateway can reach "
+                "the database, they accept the key until one can.",
+                err=True,
+            )
     _let_gateways_notice()
 
 

@@ -15,7 +15,8 @@ from celeriac._sql.tables import api_keys
 from celeriac.errors import ConfigError
 
 REFRESH_EVERY_S = 0.5
-"""How often gateways read the keys."""
+"""How often gateways read the keys, and Redis's copy of them."""
+READ_TIMEOUT_S = 2.0
 
 _ACTIVE = api_keys.c.revoked_at.is_(None)
 

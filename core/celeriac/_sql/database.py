@@ -10,11 +10,16 @@ from sqlalchemy import exc
 
 from celeriac.errors import ConfigError, StoreUnavailable
 
+TIMEOUT_S = 10.0
+
 _MIGRATION_LOCK = 0x63656C65
+_MIGRATION_TIMEOUT_S = 3600.0  # It may index all of the history, or wait for a role that does.
 
 
 class Database:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout_s: float = TIMEOUT_S) -> None:
+        """`timeout_s` bounds each statement, and each wait for a connection or a lock."""
+        self._timeout_s = timeout_s
         try:
             parsed = sqlalchemy.make_url(url)
         except (exc.ArgumentError, ValueError):
@@ -30,7 +35,8 @@ class Database:
         try:
             self.engine = sqlalchemy.create_engine(
                 parsed if self.is_sqlite else parsed.set(drivername="postgresql+psycopg"),
-                connect_args={} if self.is_sqlite else {"connect_timeout": 3},
+                connect_args={"timeout": timeout_s} if self.is_sqlite else {"connect_timeout": 3},
+                pool_timeout=timeout_s,
                 pool_pre_ping=not self.is_sqlite,
                 # Errors would otherwise quote jobs' inputs and outputs.
                 hide_parameters=True,
@@ -41,6 +47,8 @@ class Database:
             ) from None
         if self.is_sqlite:
             sqlalchemy.event.listen(self.engine, "connect", _prepare_sqlite)
+        else:
+            sqlalchemy.event.listen(self.engine, "do_connect", self._connect_to_postgres)
 
     @contextmanager
     def transaction(self) -> Iterator[sqlalchemy.Connection]:
@@ -66,6 +74,10 @@ class Database:
         config = Config()
         config.set_main_option("script_location", "celeriac_migrations:.")
         with self.transaction() as connection:
+            if not self.is_sqlite:
+                driver: Any = connection.connection.driver_connection
+                driver.timeout_s = _MIGRATION_TIMEOUT_S
+                connection.detach()  # So that no later call gets that timeout.
             # Roles that start together may all migrate. Both locks end with the transaction.
             connection.exec_driver_sql(
                 "BEGIN IMMEDIATE"
@@ -79,6 +91,13 @@ class Database:
                 raise ConfigError(
                     f"The database was written by a later Celeriac: {error}"
                 ) from None
+
+    def _connect_to_postgres(self, _dialect: Any, _record: Any, words: Any, options: Any) -> Any:
+        from celeriac._sql.postgres import TimedConnection
+
+        connection = TimedConnection.connect(*words, **options)
+        connection.timeout_s = self._timeout_s
+        return connection
 
 
 def _prepare_sqlite(connection: Any, _record: Any) -> None:
