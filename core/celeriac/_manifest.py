@@ -24,6 +24,9 @@ Runtime = Literal[
     "text-generation",
     "text-classification",
     "embedding",
+    "rerank",
+    "speech-to-text",
+    "transformers",
     "openai",
     "sklearn",
     "mlflow",
@@ -33,7 +36,8 @@ Runtime = Literal[
 ]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int16"]
 
-TEXT_RUNTIMES = ("seq2seq", "text-generation", "text-classification", "embedding")
+TEXT_RUNTIMES = ("seq2seq", "text-generation", "text-classification", "embedding", "rerank")
+CHECKPOINT_RUNTIMES = (*TEXT_RUNTIMES, "speech-to-text", "transformers")
 """Those that load a transformers checkpoint, and so have a dtype and may have an adapter."""
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
@@ -119,8 +123,8 @@ class Manifest(_Section):
     def _only_text_is_quantized(cls, dtype: Dtype, info: ValidationInfo) -> Dtype:
         # Other runtimes ignore the floating-point types too, but released manifests may name those.
         runtime = info.data.get("runtime")
-        if dtype == "int16" and runtime not in (None, *TEXT_RUNTIMES):
-            raise ValueError(f"only the text runtimes quantize, so with {runtime} use auto")
+        if dtype == "int16" and runtime not in (None, *TEXT_RUNTIMES, "speech-to-text"):
+            raise ValueError(f"only text and speech runtimes quantize, so with {runtime} use auto")
         return dtype
 
     @field_validator("device")

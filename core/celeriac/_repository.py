@@ -15,8 +15,8 @@ from celeriac._cluster import ModelSpec
 from celeriac._hub import is_checkpoint, pick_runtime
 from celeriac._jobs import step_limit
 from celeriac._manifest import (
+    CHECKPOINT_RUNTIMES,
     NAME_PATTERN,
-    TEXT_RUNTIMES,
     Dtype,
     Manifest,
     UpstreamOptions,
@@ -70,7 +70,11 @@ class ModelEntry:
         manifest, source = self.manifest, self.manifest.source
         is_local = self.folder is not None and (self.folder / source).exists()
         # With an adapter it is another model than the one that the id names.
-        if manifest.runtime not in TEXT_RUNTIMES or is_local or manifest.options.get("adapter"):
+        if (
+            manifest.runtime not in CHECKPOINT_RUNTIMES
+            or is_local
+            or manifest.options.get("adapter")
+        ):
             return None
         return source.partition("@")[0] if _HUB_ID.fullmatch(source) else None
 
@@ -78,7 +82,7 @@ class ModelEntry:
         """This model under the `--dtype` flag, if that was given."""
         if dtype is None:
             return self
-        if self.manifest.runtime not in TEXT_RUNTIMES:
+        if self.manifest.runtime not in CHECKPOINT_RUNTIMES:
             raise ConfigError(
                 f"--dtype is for the text runtimes, and {self.name} has the "
                 f"{self.manifest.runtime} runtime."

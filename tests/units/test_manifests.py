@@ -40,7 +40,7 @@ def test_a_manifest_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         (CLEAN.replace("seq2seq", "python"), "source: should be written file.py:Name"),
         (CLEAN + "timeout_s: 0", "timeout_s: should be greater than 0"),
         (CLEAN + "dtype: int61", "did you mean 'int16'?"),
-        ("runtime: onnx\nsource: a\ndtype: int16", "dtype: only the text runtimes quantize"),
+        ("runtime: onnx\nsource: a\ndtype: int16", "dtype: only text and speech runtimes quantize"),
         (CLEAN + "source: c/d", "source is given twice"),
         (CLEAN.replace("  max", "\tmax"), "line 4"),
         ("runtime: onnx", "source: this key is required"),

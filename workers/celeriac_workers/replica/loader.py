@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from celeriac._manifest import TEXT_RUNTIMES, Manifest
+from celeriac._manifest import CHECKPOINT_RUNTIMES, Manifest
 from celeriac.errors import ConfigError
 from celeriac_workers import sources
 from celeriac_workers.adapter_sources import fetch_with_adapter
@@ -63,7 +63,7 @@ def load_model(manifest: Manifest, folder: Path, device: str) -> Loaded:
 
 def fetch_setup(manifest: Manifest, folder: Path, device: str) -> tuple[Setup, str]:
     """Download a model's files. Gives its runtime's setup, and the files' fingerprint."""
-    if manifest.runtime not in TEXT_RUNTIMES:
+    if manifest.runtime not in CHECKPOINT_RUNTIMES:
         fetched = sources.fetch(manifest.source, folder, manifest.runtime)
         return _setup(manifest, fetched.path, device), fetched.fingerprint
     base, adapter = fetch_with_adapter(manifest, folder)

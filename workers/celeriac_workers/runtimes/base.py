@@ -52,6 +52,14 @@ class Piece:
 
 
 @dataclass(frozen=True, slots=True)
+class Progress:
+    id: str
+    fraction: float | None
+    """From 0 to 1, or None if the size of the work is not known."""
+    message: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
     id: str
     output: Any
@@ -142,6 +150,10 @@ class Engine(ABC):
 
     def pieces(self) -> list[Piece]:
         """The new text of the jobs that the last step advanced. Only asking has a cost."""
+        return []
+
+    def progress(self) -> list[Progress]:
+        """Of the jobs whose progress has changed since the last call."""
         return []
 
     @abstractmethod

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from celeriac._manifest import TEXT_RUNTIMES
+from celeriac._manifest import CHECKPOINT_RUNTIMES
 from celeriac._repository import ModelEntry, read_repository
 from celeriac._settings import Settings
 from celeriac.errors import ConfigError
@@ -54,7 +54,9 @@ def _is_about(entry: ModelEntry, name: str, problem: str) -> bool:
 def _assign(entry: ModelEntry) -> AssignedModel:
     folder, manifest, revision = entry.folder, entry.manifest, ""
     if folder:
-        adapter = manifest.options.get("adapter") if manifest.runtime in TEXT_RUNTIMES else None
+        adapter = (
+            manifest.options.get("adapter") if manifest.runtime in CHECKPOINT_RUNTIMES else None
+        )
         sources = [manifest.source, adapter] if isinstance(adapter, str) else [manifest.source]
         paths = [(folder / source).resolve() for source in sources]
         outside = [path for path in paths if not path.is_relative_to(folder)]
