@@ -53,6 +53,11 @@ class Adapter:
                 "changes weights. Serve it with the python runtime."
             )
 
+    @property
+    def weight_names(self) -> set[str]:
+        """They include whole modules, such as a classifier's head, which the base may lack."""
+        return {name.replace(".base_layer.", ".") for name in self._shapes}
+
     def classifier_settings(self, base_config: Any) -> dict[str, Any]:
         """What a classifier's head needs in the base model's config, which seldom knows of it."""
         heads = [self._shapes.get(f"{name}.weight") for name in CLASSIFIER_HEADS]

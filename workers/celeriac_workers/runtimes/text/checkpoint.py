@@ -1,5 +1,8 @@
-"""Load a model and its tokenizer from a local folder."""
+"""Load a model and its tokenizer from a local folder, and refuse one that is incomplete."""
 
+import logging
+import textwrap
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,13 +10,22 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from celeriac._adapters import is_adapter
+from celeriac._adapters import is_adapter, read_config
 from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.base import Setup
-from celeriac_workers.runtimes.text.adapters import Adapter, without_adapter
+from celeriac_workers.runtimes.text.adapters import MAX_CAUSE_LENGTH, Adapter, without_adapter
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 FILES_ONLY: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+# Their position tables are sines and cosines, which transformers computes again.
+COMPUTED_POSITIONS = ("marian", "pegasus")
+# Beside its special tokens, a made-up tokenizer has at most a word boundary or two.
+MADE_UP_WORDS = 2
+SHOWN_NAMES = 4
+
+_SAVE_TOKENIZER = "Save it beside the model, with tokenizer.save_pretrained."
 
 
 @dataclass(frozen=True)
@@ -45,30 +57,105 @@ class Checkpoint:
 
 
 def load_checkpoint(setup: Setup, model_class: Any) -> Checkpoint:
-    """`model_class` is one of transformers' `AutoModel` classes."""
+    adapter = adapter_of(setup)
+    model = _load_model(setup, model_class, adapter)
+    folder = adapter.folder if adapter and adapter.has_tokenizer else setup.source
+    return Checkpoint(model, load_tokenizer(folder, model.config))
+
+
+def load_model(setup: Setup, model_class: Any) -> Any:
+    """`model_class` is a class of transformers, such as `AutoModel`. No weight is left random."""
+    return _load_model(setup, model_class, adapter_of(setup))
+
+
+def load_tokenizer(folder: Path, config: Any = None) -> Any:
+    """`config` is the model's, for a folder that has none of its own."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, **FILES_ONLY)
+    except Exception as error:
+        # The Rust tokenizers raise a bare Exception.
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", MAX_CAUSE_LENGTH)
+        raise ConfigError(
+            f"The tokenizer in {folder} can't be loaded. {_SAVE_TOKENIZER} {cause}"
+        ) from error
+    check_tokenizer(tokenizer, folder)
+    return tokenizer
+
+
+def check_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Without its files, transformers makes up a tokenizer to which every word is unknown."""
+    if not tokenizer.vocab_files_names:  # It reads bytes or characters.
+        return
+    words = tokenizer.get_vocab().keys() - {*tokenizer.added_tokens_encoder}
+    if len(words) <= MADE_UP_WORDS:
+        raise ConfigError(f"{folder} has no tokenizer. {_SAVE_TOKENIZER}")
+
+
+def check_weights(
+    model: Any, missing: Collection[str], folder: Path, found: Collection[str] = ()
+) -> None:
+    """transformers fills the weights that a checkpoint lacks with random numbers."""
+    if model.config.model_type in COMPUTED_POSITIONS:
+        missing = [name for name in missing if not name.endswith("embed_positions.weight")]
+    if missing:
+        others = f" It has others, which that model doesn't read: {_some(found)}." if found else ""
+        raise ConfigError(
+            f"{folder} lacks weights that {type(model).__name__} needs: {_some(missing)}.{others}"
+        )
+
+
+def check_side_files(folder: Path) -> None:
+    """Of the files that transformers passes over in silence."""
+    if (file := folder / "generation_config.json").is_file():
+        read_config(file)
+    if (file := folder / "config.json").is_file() and read_config(file).get("auto_map"):
+        logger.warning(
+            "%s names the checkpoint's own code, which is not run. transformers' classes serve it.",
+            file,
+        )
+
+
+def adapter_of(setup: Setup) -> Adapter | None:
+    has_adapter = setup.adapter or is_adapter(setup.source)
+    return Adapter(setup.adapter or setup.source) if has_adapter else None
+
+
+def dtype_of(setup: Setup) -> torch.dtype:
+    return choose_dtype(setup.dtype, _is_gpu_with_bfloat16(torch.device(setup.device)))
+
+
+def _load_model(setup: Setup, model_class: Any, adapter: Adapter | None) -> Any:
     if not (setup.source / "config.json").is_file():
         raise ConfigError(f"{setup.source} is not a transformers model: it has no config.json.")
-    device = torch.device(setup.device)
-    dtype = choose_dtype(setup.dtype, gpu_has_bfloat16=_is_gpu_with_bfloat16(device))
-    if setup.adapter or is_adapter(setup.source):
-        adapter = Adapter(setup.adapter or setup.source)
-        model, tokenizer = _load_merged(setup.source, adapter, model_class, dtype)
-    else:
-        model = model_class.from_pretrained(setup.source, dtype=dtype, **FILES_ONLY)
-        tokenizer = AutoTokenizer.from_pretrained(setup.source, **FILES_ONLY)
-    return Checkpoint(model.to(device).eval().requires_grad_(False), tokenizer)
+    check_side_files(setup.source)
+    settings = {"dtype": dtype_of(setup), "output_loading_info": True, **FILES_ONLY}
+    with without_adapter(setup.source) as folder:
+        if adapter:
+            config = settings["config"] = AutoConfig.from_pretrained(folder, **FILES_ONLY)
+            config.update(adapter.classifier_settings(config))
+        # Its own error for a wrong shape names no weight.
+        model, report = model_class.from_pretrained(
+            folder, ignore_mismatched_sizes=True, **settings
+        )
+    wrong_shapes = {name: (saved, wanted) for name, saved, wanted in report["mismatched_keys"]}
+    missing = {*report["missing_keys"], *wrong_shapes}
+    if adapter:
+        model = adapter.merge_into(model)
+        missing -= adapter.weight_names
+    if misfits := sorted(missing.intersection(wrong_shapes)):
+        saved, wanted = map(list, wrong_shapes[misfits[0]])
+        raise ConfigError(
+            f"Weights in {setup.source} don't fit its config.json: {_some(misfits)}. The first "
+            f"has the shape {saved}, where {type(model).__name__} needs {wanted}."
+        )
+    check_weights(model, missing, setup.source, report["unexpected_keys"])
+    return model.to(setup.device).eval().requires_grad_(False)
 
 
-def _load_merged(
-    source: Path, adapter: Adapter, model_class: Any, dtype: torch.dtype
-) -> tuple[Any, Any]:
-    with without_adapter(source) as folder:
-        config = AutoConfig.from_pretrained(folder, **FILES_ONLY)
-        config.update(adapter.classifier_settings(config))
-        base = model_class.from_pretrained(folder, config=config, dtype=dtype, **FILES_ONLY)
-    model = adapter.merge_into(base)
-    tokenizer_folder = adapter.folder if adapter.has_tokenizer else source
-    return model, AutoTokenizer.from_pretrained(tokenizer_folder, config=config, **FILES_ONLY)
+def _some(names: Collection[str]) -> str:
+    shown = sorted(names)[:SHOWN_NAMES]
+    more = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {more} more" if more else "")
 
 
 def choose_dtype(name: str, gpu_has_bfloat16: bool) -> torch.dtype:
