@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from celeriac._cost import Cost, Meter
 from celeriac._jobs import step_limit
 from celeriac_workers.replica.batcher import Batcher
-from celeriac_workers.runtimes.base import Answer, Engine, Failure, Piece, Request, Result
+from celeriac_workers.runtimes.base import Answer, Engine, Failure, Piece, Progress, Request, Result
 
 # A longer exchange waited out an outage of Redis, which says nothing of the next one.
 _MAX_OVERHEAD_S = 0.1
@@ -78,6 +78,9 @@ class Metered(Engine):
 
     def pieces(self) -> list[Piece]:
         return self._engine.pieces()
+
+    def progress(self) -> list[Progress]:
+        return self._engine.progress()
 
     def drop(self, job_id: str) -> None:
         if job_id in self._joined:
