@@ -26,6 +26,8 @@ class Setup:
     options: dict[str, Any] = field(default_factory=dict)
     adapter: Path | None = None
     """A local folder with a LoRA adapter, to merge into the model in `source`."""
+    folder: Path | None = None
+    """The folder of the manifest, where a pickled model may have its code."""
 
 
 @dataclass(frozen=True, slots=True)
