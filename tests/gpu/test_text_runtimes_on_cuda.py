@@ -6,7 +6,6 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from celeriac_workers.runtimes import embedding, text_classification
 from celeriac_workers.runtimes.base import Answer, Setup
 from celeriac_workers.runtimes.text.checkpoint import load_checkpoint
 from tests.runtimes.generation import (
@@ -109,20 +108,13 @@ def test_running_out_of_gpu_memory_costs_no_job(folder, options):
     assert 1 < max(result.batch_size for result in results) < 256
 
 
-@pytest.mark.parametrize(
-    ("runtime", "model_class", "model_type"),
-    [
-        (embedding, AutoModel, "bert"),
-        (text_classification, AutoModelForSequenceClassification, "bert"),
-    ],
-    ids=["embedding", "text-classification"],
-)
-def test_a_predictor_agrees_with_the_cpu(tmp_path, runtime, model_class, model_type):
-    save_encoder(tmp_path, model_class, model_type)
+@pytest.mark.parametrize("name", ["embedding", "text_classification"])
+def test_a_predictor_agrees_with_the_cpu(tmp_path, name):
+    # The embedding runtime also needs sentence-transformers.
+    runtime = pytest.importorskip(f"celeriac_workers.runtimes.{name}", exc_type=ModuleNotFoundError)
+    save_encoder(tmp_path, AutoModelForSequenceClassification)
     expected = runtime.load(Setup(tmp_path)).predict(TEXTS, {})
 
     actual = runtime.load(Setup(tmp_path, DEVICE, "float32")).predict(TEXTS, {})
 
-    if runtime is embedding:
-        actual, expected = ([it.output for it in outputs] for outputs in (actual, expected))
-    assert actual == [pytest.approx(output, abs=1e-3) for output in expected]
+    assert [it.output for it in actual] == [pytest.approx(it.output, abs=1e-3) for it in expected]

@@ -1,18 +1,28 @@
+"""The embedding runtime against sentence-transformers, on folders that the library saved."""
+
 import json
+import logging
 
 import peft
 import pytest
 import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
+from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Router
+from tokenizers import Tokenizer
 from transformers import AutoModel, AutoTokenizer
 
-from celeriac.errors import ConfigError, InvalidInput
+from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes import embedding
 from celeriac_workers.runtimes.base import Setup
+from tests.runtimes.sentence_folders import WIDTH, assert_close, save_embedder, transformer
 from tests.runtimes.text_fixtures import one_thread, pretrained  # noqa: F401
-from tests.runtimes.tiny_checkpoints import save_encoder, save_seq2seq, sentence
+from tests.runtimes.tiny_checkpoints import save_encoder, save_generator, sentence
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-TEXTS = [sentence(length) for length in (9, 2, 70, 5)]
+TEXTS = [*(sentence(length) for length in (9, 2, 70, 5)), " W5 w6 ", sentence(300)]
+PROMPTS = {"prompts": {"ask": "w9 w8 ", "query": "w7 "}, "default_prompt_name": "ask"}
+TEMPLATE = "{% for it in messages %}w4 {{ it.content }} w5 {% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -20,150 +30,178 @@ def minilm():
     return embedding.load(Setup(pretrained(MINILM)))
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return save_encoder(tmp_path, AutoModel)
+def vectors(embedder, texts, **params):
+    return [it.output for it in embedder.predict(texts, params)]
 
 
-def describe(folder, pooling, modules=("Transformer", "Pooling"), **files):
-    """Write the files that sentence-transformers keeps beside a model."""
-    (folder / "Pooling").mkdir()
-    files["Pooling/config"] = pooling
-    files["modules"] = [
-        {"type": f"sentence_transformers.models.{it}", "path": it.removeprefix("Transformer")}
-        for it in modules
+def alone(encode, texts, **arguments):
+    return torch.stack([encode(text, convert_to_tensor=True, **arguments) for text in texts])
+
+
+def pooled(*after, model_type="bert", mode="mean", include_prompt=True, **settings):
+    return lambda folder: [
+        transformer(folder, model_type, **settings),
+        Pooling(WIDTH, mode, include_prompt=include_prompt),
+        *after,
     ]
-    for name, content in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
-    return Setup(folder)
 
 
+def static(folder):
+    transformer(folder)
+    words = Tokenizer.from_file(str(folder / "base-bert" / "tokenizer.json"))
+    return [modules.StaticEmbedding(words, embedding_dim=WIDTH)]
+
+
+def layer_weights(folder):
+    every_layer = transformer(folder, config_kwargs={"output_hidden_states": True})
+    return [every_layer, modules.WeightedLayerPooling(WIDTH, 2, layer_start=1), Pooling(WIDTH)]
+
+
+def chat_template(folder):
+    AutoTokenizer.from_pretrained(
+        base := save_generator(folder / "chat", "qwen3"), chat_template=TEMPLATE
+    ).save_pretrained(base)
+    return [modules.Transformer(str(base)), Pooling(WIDTH, "lasttoken")]
+
+
+def two_towers(folder):
+    return [Router.for_query_document(static(folder), pooled()(folder))]
+
+
+def two_heads(folder):
+    return pooled(Router.for_query_document([Dense(WIDTH, 8)], [Dense(WIDTH, 8)]))(folder)
+
+
+MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+FUSED = {
+    "every pooling": pooled(mode=MODES),
+    "dense": pooled(Dense(WIDTH, 16), modules.LayerNorm(16), modules.Dropout(0.5), Normalize()),
+    "lower case": pooled(do_lower_case=True, max_seq_length=20),
+    "roberta": pooled(model_type="roberta", max_seq_length=100),
+}
+LIBRARYS_OWN = {
+    "prompt not pooled": pooled(include_prompt=False),
+    "processing arguments": pooled(processing_kwargs={"text": {"max_length": 7}}),
+    "query length": pooled(query_length=4),
+    "layer weights": layer_weights,
+    "mpnet": pooled(model_type="mpnet", max_seq_length=100),
+    "t5": pooled(Dense(WIDTH, 16), model_type="t5"),
+    "decoder": pooled(model_type="qwen3", mode="lasttoken"),
+    "left padding": pooled(model_type="gpt2", processor_kwargs={"padding_side": "left"}),
+    "chat template": chat_template,
+    "static": static,
+    "two towers": two_towers,
+    "two heads": two_heads,
+}
+
+
+@pytest.mark.parametrize("name", FUSED | LIBRARYS_OWN)
+def test_a_batch_gets_what_the_library_gives_each_text_alone(tmp_path, caplog, name):
+    folder = save_embedder(tmp_path, (FUSED | LIBRARYS_OWN)[name](tmp_path), **PROMPTS)
+    library = SentenceTransformer(str(folder), device="cpu")
+
+    with caplog.at_level(logging.INFO, "celeriac_workers"):
+        embedder = embedding.load(Setup(folder))
+
+    assert ("The model runs on" in caplog.text) == (name in FUSED)
+    assert "fused layers are off" not in caplog.text
+    assert_close(vectors(embedder, TEXTS), alone(library.encode, TEXTS))
+    assert_close(vectors(embedder, TEXTS, prompt_name="query"), alone(library.encode_query, TEXTS))
+    assert_close(vectors(embedder, TEXTS, prefix=""), alone(library.encode, TEXTS, prompt=""))
+
+
+def test_real_weights_give_the_librarys_vectors(minilm):
+    texts = ["The harbour reopened after a week of storms.", "", " Héllo\n", "storm " * 300]
+    library = SentenceTransformer(str(pretrained(MINILM)), device="cpu")
+
+    assert_close(vectors(minilm, texts), alone(library.encode, texts))
+
+
+@pytest.mark.parametrize("model_type", ["bert", "mpnet"])
+def test_a_text_past_the_checkpoints_length_is_flagged_or_refused(tmp_path, model_type):
+    folder = save_embedder(tmp_path, pooled(model_type=model_type, max_seq_length=20)(tmp_path))
+    strict = embedding.load(Setup(folder, options={"truncate": False, "max_input_tokens": 10}))
+
+    fits, cut = embedding.load(Setup(folder)).predict([sentence(19), sentence(20)], {})
+
+    assert (fits.warnings, cut.warnings) == ([], ["input_truncated"])
+    assert fits.usage == cut.usage == (20, 0)
+    assert strict.predict([sentence(9)], {})[0].usage == (10, 0)
+    with pytest.raises(InvalidInput, match="up to 10 tokens"):
+        strict.predict([sentence(10)], {})
+
+
+def test_a_jobs_prompt_goes_over_the_option_and_that_over_the_checkpoints(tmp_path):
+    folder = save_embedder(tmp_path, **PROMPTS, truncate_dim=12)
+    encode = SentenceTransformer(str(folder), device="cpu").encode
+    embedder = embedding.load(Setup(folder, options={"prefix": "w20 "}))
+
+    assert_close(vectors(embedder, TEXTS), alone(encode, TEXTS, prompt="w20 "))
+    assert_close(vectors(embedder, TEXTS, prefix="w30 "), alone(encode, TEXTS, prompt="w30 "))
+    assert_close(vectors(embedder, TEXTS, prompt_name="ask"), alone(encode, TEXTS))
+
+
+@pytest.mark.parametrize("has_own_modules", [False, True])
+def test_an_adapter_gives_the_librarys_vectors(tmp_path, has_own_modules):
+    base = save_embedder(tmp_path)
+    library = SentenceTransformer(str(base), device="cpu")
+    library.add_adapter(peft.LoraConfig(target_modules=["query"], init_lora_weights=False))
+    if has_own_modules:
+        library[1] = Pooling(WIDTH, "cls")
+        library.save(str(tmp_path / "adapter"), create_model_card=False)
+    else:
+        library.transformers_model.save_pretrained(tmp_path / "adapter")
+
+    embedder = embedding.load(Setup(base, adapter=tmp_path / "adapter"))
+
+    assert_close(vectors(embedder, TEXTS), alone(library.encode, TEXTS))
+
+
+@pytest.mark.parametrize("model_type", ["bert", "t5", "bart", "gpt2"])
 @torch.no_grad()
-def token_vectors(folder, texts):
-    model, tokenizer = AutoModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+def test_a_plain_checkpoint_gets_the_mean_of_its_encoders_vectors(tmp_path, model_type):
+    if model_type == "bert":
+        save_encoder(tmp_path, AutoModel)
+    else:
+        save_generator(tmp_path, model_type)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    settings |= {"chat_template": TEMPLATE, "pad_token": None}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    model, tokenizer = AutoModel.from_pretrained(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
     encoder = model.get_encoder() if model.config.is_encoder_decoder else model
-    return [encoder(tokenizer.encode(it, return_tensors="pt"))[0][0] for it in texts]
+    means = [encoder(tokenizer.encode(it, return_tensors="pt"))[0][0].mean(0) for it in TEXTS[:4]]
+
+    assert_close(vectors(embedding.load(Setup(tmp_path)), TEXTS[:4]), torch.stack(means))
 
 
-def assert_close(outputs, expected):
-    vectors = torch.tensor([it.output for it in outputs])
-    torch.testing.assert_close(vectors, torch.stack(expected), atol=1e-4, rtol=1e-4)
+def test_a_list_is_one_input_that_gives_a_list_and_counts_its_tokens(minilm):
+    one, three = minilm.predict(["storm", ["ferry", {"text": "storm"}, "storm " * 300]], {})
 
-
-def test_a_mixed_batch_gets_each_inputs_own_normalised_mean(minilm):
-    texts = ["The harbour reopened after a week of storms.", "", "Hello", "Ferries run again."]
-    means = [vectors.mean(0) for vectors in token_vectors(pretrained(MINILM), texts)]
-
-    assert_close(minilm.predict(texts, {}), [mean / mean.norm() for mean in means])
-
-
-def test_input_is_cut_at_the_checkpoints_own_length(minilm):
-    fits, too_long = minilm.predict(["storm " * 254, "storm " * 255], {})
-
-    assert list(too_long.warnings) == ["input_truncated"]
-    assert too_long.output == pytest.approx(fits.output, abs=1e-5)
-
-
-def test_an_adapters_own_pooling_overrules_its_bases(folder, tmp_path_factory):
-    describe(folder, {"pooling_mode_mean_tokens": True})
-    adapter = tmp_path_factory.mktemp("adapter")
-    # An untrained adapter changes no vector.
-    lora = peft.LoraConfig(target_modules=["query"])
-    peft.get_peft_model(AutoModel.from_pretrained(folder), lora).save_pretrained(adapter)
-    describe(adapter, {"pooling_mode_cls_token": True})
-
-    outputs = embedding.load(Setup(folder, adapter=adapter)).predict(TEXTS, {})
-
-    assert_close(outputs, [vectors[0] for vectors in token_vectors(folder, TEXTS)])
-
-
-def weighted_mean(vectors):
-    weights = torch.arange(1.0, len(vectors) + 1)
-    return weights @ vectors / weights.sum()
-
-
-@pytest.mark.parametrize(
-    ("pooling", "expected"),
-    [
-        ({"pooling_mode_cls_token": True}, lambda it: it[0]),
-        ({"pooling_mode_lasttoken": True}, lambda it: it[-1]),
-        ({"pooling_mode_weightedmean_tokens": True}, weighted_mean),
-        ({"pooling_mode": "mean_sqrt_len_tokens"}, lambda it: it.sum(0) / len(it) ** 0.5),
-        (
-            {"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True},
-            lambda it: torch.cat([it.amax(0), it.mean(0)]),
-        ),
-    ],
-    ids=["first", "last", "weighted", "root", "two modes"],
-)
-def test_pooling_follows_the_checkpoint_and_ignores_padding(folder, pooling, expected):
-    outputs = embedding.load(describe(folder, pooling)).predict(TEXTS, {})
-
-    assert_close(outputs, [expected(vectors) for vectors in token_vectors(folder, TEXTS)])
-
-
-@pytest.mark.parametrize("model_type", ["bert", "t5"])
-def test_a_plain_checkpoint_gets_the_mean_of_its_encoders_vectors(folder, model_type):
-    folder = save_seq2seq(folder / "t5", "t5") if model_type == "t5" else folder
-
-    outputs = embedding.load(Setup(folder)).predict(TEXTS, {})
-
-    assert_close(outputs, [vectors.mean(0) for vectors in token_vectors(folder, TEXTS)])
-
-
-def test_the_default_prompt_and_lower_casing_are_applied(folder):
-    setup = describe(
-        folder,
-        {"pooling_mode": "mean"},
-        sentence_bert_config={"do_lower_case": True},
-        config_sentence_transformers={"prompts": {"ask": "w9 "}, "default_prompt_name": "ask"},
-    )
-
-    outputs = embedding.load(setup).predict(["W5 W6"], {})
-
-    assert_close(outputs, [token_vectors(folder, ["w9 w5 w6"])[0].mean(0)])
-
-
-def test_an_unsupported_module_is_named_at_load(folder):
-    with pytest.raises(ConfigError, match="Dense"):
-        embedding.load(describe(folder, {}, modules=("Transformer", "Pooling", "Dense")))
-
-
-def test_an_unknown_pooling_mode_is_refused_at_load(folder):
-    with pytest.raises(ConfigError, match="pooling mode"):
-        embedding.load(describe(folder, {"pooling_mode": "median"}))
-
-
-def test_a_list_is_one_input_that_gives_a_list_and_counts_its_tokens(folder):
-    embedder = embedding.load(Setup(folder, max_batch_size=3))
-    inputs = [TEXTS[0], [*TEXTS, {"text": sentence(200)}], TEXTS[1:2]]
-
-    one, five, list_of_one = embedder.predict(inputs, {})
-
-    means = torch.stack([vectors.mean(0) for vectors in token_vectors(folder, TEXTS)])
-    vectors = torch.tensor([one.output, *five.output[:4], *list_of_one.output])
-    torch.testing.assert_close(vectors, means[[0, 0, 1, 2, 3, 1]], atol=1e-4, rtol=1e-4)
-    assert [embedder.rows(input) for input in inputs] == [1, 5, 1]
-    assert (one.usage, five.usage) == ((10, 0), (90 + 128, 0))
-    assert (one.warnings, five.warnings) == ([], ["input_truncated"])
-
-
-@pytest.mark.parametrize(
-    ("input", "cause"), [([], "1 to 2048"), (["a"] * 2049, "1 to 2048"), (["a", ["b"]], "index 1")]
-)
-def test_a_bad_list_is_refused(minilm, input, cause):
-    with pytest.raises(InvalidInput, match=cause):
-        minilm.predict([input], {})
+    assert_close(three.output[1], one.output)
+    assert (one.usage, three.usage) == ((3, 0), (3 + 3 + 256, 0))
+    assert (one.warnings, three.warnings) == ([], ["input_truncated"])
 
 
 def test_dimensions_keep_the_first_numbers_at_unit_length(minilm):
-    start = torch.tensor(minilm.predict(["Hello"], {})[0].output[:64])
+    start = torch.tensor(vectors(minilm, ["Hello"])[0][:64])
 
-    assert_close(minilm.predict(["Hello"], {"dimensions": 64}), [start / start.norm()])
-    with pytest.raises(InvalidInput, match="from 1 to 384"):
-        minilm.predict(["Hello"], {"dimensions": 385})
+    assert_close(vectors(minilm, ["Hello"], dimensions=64)[0], start / start.norm())
 
 
-def test_unknown_params_are_refused(minilm):
-    with pytest.raises(InvalidInput, match="normalize"):
-        minilm.predict(["Hello"], {"normalize": False})
+@pytest.mark.parametrize(
+    ("input", "params", "cause"),
+    [
+        ([], {}, "1 to 2048"),
+        (["a"] * 2049, {}, "1 to 2048"),
+        (["a", ["b"]], {}, "index 1"),
+        ({"text": "a", "text_pair": "b"}, {}, "text_pair"),
+        ("a", {"dimensions": 385}, "from 1 to 384"),
+        ("a", {"normalize": False}, "normalize"),
+        ("a", {"prompt_name": "passage"}, "one of document, query"),
+        ("a", {"prompt_name": "query", "prefix": "q: "}, "beside 'prompt_name'"),
+        ("a", {"prefix": "\ud800"}, "Unicode"),
+    ],
+)
+def test_a_bad_job_is_refused_with_its_cause(minilm, input, params, cause):
+    with pytest.raises(InvalidInput, match=cause):
+        minilm.predict([input], params)

@@ -8,7 +8,13 @@ import torch
 import transformers
 
 from celeriac_workers.kernels import library
-from celeriac_workers.runtimes import embedding, seq2seq, text_classification, text_generation
+from celeriac_workers.runtimes import (
+    embedding,
+    rerank,
+    seq2seq,
+    text_classification,
+    text_generation,
+)
 from celeriac_workers.runtimes.base import Setup
 from tests.runtimes.text_fixtures import one_thread, pretrained  # noqa: F401
 from tests.runtimes.tiny_checkpoints import save_encoder, save_generator
@@ -24,7 +30,8 @@ TEXTS = [
 
 def in_both(runtime, name):
     folder = pretrained(name)
-    return [runtime.load(Setup(folder, dtype=it)).predict(TEXTS, {}) for it in ("float32", "int16")]
+    models = (runtime.load(Setup(folder, dtype=it)) for it in ("float32", "int16"))
+    return [[it.output for it in model.predict(TEXTS, {})] for model in models]
 
 
 def test_a_classifier_keeps_its_labels_and_nearly_its_scores():
@@ -38,7 +45,7 @@ def test_a_classifier_keeps_its_labels_and_nearly_its_scores():
 
 def test_an_embedder_keeps_its_vectors():
     both = in_both(embedding, "sentence-transformers/all-MiniLM-L6-v2")
-    exact, rounded = (torch.tensor([it.output for it in outputs]) for outputs in both)
+    exact, rounded = map(torch.tensor, both)
 
     assert torch.cosine_similarity(exact, rounded).min() > 0.99999
     assert not torch.equal(exact, rounded)
@@ -53,6 +60,7 @@ def test_an_embedder_keeps_its_vectors():
         (text_generation, "gpt2", None),
         (text_generation, "qwen3", None),
         (embedding, "bert", transformers.AutoModel),
+        (rerank, "bert", transformers.AutoModelForSequenceClassification),
         (text_classification, "roberta", transformers.AutoModelForSequenceClassification),
     ],
 )
@@ -60,7 +68,7 @@ def test_the_stock_weights_are_let_go(
     tmp_path, monkeypatch, runtime, model_type, model_class, dtype
 ):
     if model_class:
-        save_encoder(tmp_path, model_class, model_type)
+        save_encoder(tmp_path, model_class, model_type, num_labels=1)
     else:
         save_generator(tmp_path, model_type)
     storages, switch_to_inference = [], transformers.PreTrainedModel.eval

@@ -115,7 +115,8 @@ def save_generator(folder: Path, model_type: str, **generation: Any) -> Path:
 
 
 def save_encoder(folder: Path, model_class: Any, model_type: str = "bert", **config: Any) -> Path:
-    return _save(folder, _random_model(model_class, model_type, TOKENS | SHAPE | config))
+    model = _random_model(model_class, model_type, TOKENS | SHAPE | config)
+    return _save(folder, model, has_types=getattr(model.config, "type_vocab_size", 0) > 1)
 
 
 def sentence(length: int, seed: int = 0) -> str:
@@ -134,13 +135,19 @@ def _random_model(model_class: Any, model_type: str, config: dict[str, Any]) -> 
         return model
 
 
-def _save(folder: Path, model: Any, template: str = "$A </s>") -> Path:
+def _save(folder: Path, model: Any, template: str = "$A </s>", has_types: bool = False) -> Path:
     words = Tokenizer(models.WordLevel({word: id for id, word in enumerate(VOCABULARY)}, "<unk>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special_tokens = [("<s>", START), ("</s>", END)]
-    words.post_processor = processors.TemplateProcessing(template, special_tokens=special_tokens)
+    words.post_processor = processors.TemplateProcessing(
+        template, f"{template} $B:1 </s>:1", special_tokens=special_tokens
+    )
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="<pad>", eos_token="</s>", unk_token="<unk>"
+        tokenizer_object=words,
+        pad_token="<pad>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        model_input_names=["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
     ).save_pretrained(folder)
     model.save_pretrained(folder)
     return folder

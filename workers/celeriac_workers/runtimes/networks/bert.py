@@ -62,14 +62,17 @@ def _distilled_layer(build: Builder, layer: Any, heads: Heads, config: Any) -> L
 def _embed(module: Any, backend: Backend) -> Embed:
     words, norm = backend.embedding(module.word_embeddings.weight), norm_of(module.LayerNorm)
     by_position = module.position_embeddings.weight.clone()
-    if hasattr(module, "token_type_embeddings"):
-        by_position += module.token_type_embeddings.weight[0]
+    has_types = hasattr(module, "token_type_embeddings")
+    by_type = module.token_type_embeddings.weight.clone() if has_types else None
     padding = module.position_embeddings.padding_idx
 
-    def embed(tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(tokens: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
         if padding is not None:
             positions = _roberta_positions(tokens, positions, padding)
-        return normalize(norm, words(tokens).add_(by_position.index_select(0, positions)))
+        hidden = words(tokens).add_(by_position.index_select(0, positions))
+        if by_type is not None:
+            hidden += by_type[0] if types is None else by_type.index_select(0, types)
+        return normalize(norm, hidden)
 
     return embed
 

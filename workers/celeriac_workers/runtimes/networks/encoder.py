@@ -10,8 +10,8 @@ from torch import Tensor
 from celeriac_workers.kernels.interface import Backend, Segments, indexes
 from celeriac_workers.runtimes.networks.blocks import Layer
 
-Embed = Callable[[Tensor, Tensor], Tensor]
-"""From tokens and their positions to the first layer's input."""
+Embed = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""From tokens, their positions and any token types to the first layer's input."""
 
 
 @dataclass(frozen=True)
@@ -21,16 +21,26 @@ class Encoder:
     embed: Embed
     layers: Sequence[Layer]
 
-    def __call__(self, sequences: Sequence[list[int]], only_first: bool = False) -> Tensor:
+    def __call__(
+        self,
+        sequences: Sequence[list[int]],
+        types: Sequence[list[int]] | None = None,
+        only_first: bool = False,
+    ) -> Tensor:
         """A row for each token, or with `only_first` for the first of each sequence."""
         lengths = [len(tokens) for tokens in sequences]
-        starts = indexes(np.cumsum([0, *lengths]), self.device)
-        rows = torch.arange(sum(lengths), device=self.device)
-        segments = Segments(starts, starts, rows, max(lengths))
         hidden = self.embed(
             indexes(np.concatenate(sequences), self.device),
             indexes(np.concatenate([np.arange(length) for length in lengths]), self.device),
+            indexes(np.concatenate(types), self.device) if types else None,
         )
+        return self.transform(hidden, lengths, only_first)
+
+    def transform(self, hidden: Tensor, lengths: Sequence[int], only_first: bool = False) -> Tensor:
+        """Runs the layers on the first one's input, which it may overwrite."""
+        starts = indexes(np.cumsum([0, *lengths]), self.device)
+        rows = torch.arange(sum(lengths), device=self.device)
+        segments = Segments(starts, starts, rows, max(lengths))
         for layer in self.layers:
             attention = layer.attention
             queries = attention.project(hidden)

@@ -1,1 +1,1 @@
-"""What the transformer runtimes share: loading, reading text, checking params, `generate`."""
+"""What the transformer runtimes share: loading, reading text, checking params, encoding."""

@@ -17,6 +17,8 @@ from celeriac_workers.runtimes.base import is_out_of_memory
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 VOCABULARY_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.spm")
+TOKENIZER_SETTINGS = ("tokenizer_config.json", "*tokens*.json", "*chat_template*")
+BASE_FILES = re.compile(r"config\.json|(pytorch_)?model[.-]")
 # peft saves a weight under this, followed by its name in the base model.
 KEY_PREFIX = "base_model.model."
 CLASSIFIER_HEADS = ("classifier", "classifier.out_proj", "classification_head.out_proj", "score")
@@ -115,16 +117,25 @@ class Adapter:
 
 
 @contextmanager
-def without_adapter(folder: Path) -> Iterator[Path]:
-    """A view of a checkpoint in which transformers finds no adapter to load, unmerged, itself."""
-    if not is_adapter(folder):
-        yield folder
+def overlaid(base: Path, adapter: Adapter | None) -> Iterator[Path]:
+    """A view of a checkpoint, in which its adapter's side files replace its own.
+
+    transformers finds no adapter there, which it would load itself and leave unmerged.
+    """
+    if adapter is None:
+        yield base
         return
+    replaced = (*VOCABULARY_FILES, *TOKENIZER_SETTINGS) if adapter.has_tokenizer else ()
+    files = [file for file in base.iterdir() if not any(map(file.match, replaced))]
+    files += [file for file in adapter.folder.iterdir() if not BASE_FILES.match(file.name)]
     with TemporaryDirectory() as view:
-        for file in folder.absolute().iterdir():
-            if file.name != ADAPTER_CONFIG:
-                (Path(view) / file.name).symlink_to(file)
-        yield Path(view)
+        for name, file in {file.name: file for file in files}.items():
+            if name not in (ADAPTER_CONFIG, *WEIGHT_FILES):
+                (Path(view) / name).symlink_to(file.absolute())
+        try:
+            yield Path(view)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace(view, str(base))) from error
 
 
 def _untie_adapted_weights(model: Any) -> None:

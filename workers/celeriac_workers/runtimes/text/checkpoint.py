@@ -3,17 +3,22 @@
 import logging
 import textwrap
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from celeriac._adapters import is_adapter, read_config
+from celeriac._adapters import ADAPTER_CONFIG, is_adapter, read_config
 from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.base import Setup
-from celeriac_workers.runtimes.text.adapters import MAX_CAUSE_LENGTH, Adapter, without_adapter
+from celeriac_workers.runtimes.text.adapters import (
+    MAX_CAUSE_LENGTH,
+    WEIGHT_FILES,
+    Adapter,
+    overlaid,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -58,14 +63,16 @@ class Checkpoint:
 
 def load_checkpoint(setup: Setup, model_class: Any) -> Checkpoint:
     adapter = adapter_of(setup)
-    model = _load_model(setup, model_class, adapter)
-    folder = adapter.folder if adapter and adapter.has_tokenizer else setup.source
-    return Checkpoint(model, load_tokenizer(folder, model.config))
+    with overlaid(setup.source, adapter) as folder:
+        model = _load_model(replace(setup, source=folder), model_class, adapter)
+        return Checkpoint(model, load_tokenizer(folder, model.config))
 
 
 def load_model(setup: Setup, model_class: Any) -> Any:
     """`model_class` is a class of transformers, such as `AutoModel`. No weight is left random."""
-    return _load_model(setup, model_class, adapter_of(setup))
+    adapter = adapter_of(setup)
+    with overlaid(setup.source, adapter) as folder:
+        return _load_model(replace(setup, source=folder), model_class, adapter)
 
 
 def load_tokenizer(folder: Path, config: Any = None) -> Any:
@@ -106,6 +113,9 @@ def check_weights(
 
 def check_side_files(folder: Path) -> None:
     """Of the files that transformers passes over in silence."""
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file() and not is_adapter(folder):
+            raise ConfigError(f"{folder} has {name}, and lacks the {ADAPTER_CONFIG} to apply it.")
     if (file := folder / "generation_config.json").is_file():
         read_config(file)
     if (file := folder / "config.json").is_file() and read_config(file).get("auto_map"):
@@ -129,14 +139,13 @@ def _load_model(setup: Setup, model_class: Any, adapter: Adapter | None) -> Any:
         raise ConfigError(f"{setup.source} is not a transformers model: it has no config.json.")
     check_side_files(setup.source)
     settings = {"dtype": dtype_of(setup), "output_loading_info": True, **FILES_ONLY}
-    with without_adapter(setup.source) as folder:
-        if adapter:
-            config = settings["config"] = AutoConfig.from_pretrained(folder, **FILES_ONLY)
-            config.update(adapter.classifier_settings(config))
-        # Its own error for a wrong shape names no weight.
-        model, report = model_class.from_pretrained(
-            folder, ignore_mismatched_sizes=True, **settings
-        )
+    if adapter:
+        config = settings["config"] = AutoConfig.from_pretrained(setup.source, **FILES_ONLY)
+        config.update(adapter.classifier_settings(config))
+    # Its own error for a wrong shape names no weight.
+    model, report = model_class.from_pretrained(
+        setup.source, ignore_mismatched_sizes=True, **settings
+    )
     wrong_shapes = {name: (saved, wanted) for name, saved, wanted in report["mismatched_keys"]}
     missing = {*report["missing_keys"], *wrong_shapes}
     if adapter:

@@ -1,11 +1,21 @@
 """Checks of the JSON values in a job's input and params and a model's options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
 from celeriac.errors import ConfigError, InvalidInput
+
+# Some model reads each of these, so an answer without it would be to another question.
+MODEL_MEMBERS = frozenset(
+    {"text_pair", "messages", "tools", "token_ids", "input_ids", "image", "images", "audio"}
+)
+# They come with the text when a generator's or a transcriber's output feeds the next model.
+OUTPUT_MEMBERS = frozenset(
+    {"tokens", "finish_reason", "texts", "logprobs", "reasoning"}
+    | {"language", "duration_s", "segments"}
+)
 
 
 @dataclass(frozen=True)
@@ -42,11 +52,24 @@ def list_of(item: Check, longest: int) -> Check:
     )
 
 
-def text_of(input: Any) -> str:
+def text_of(input: Any, also_read: Collection[str] = ()) -> str:
+    """`also_read` are the other members that the model takes."""
     text = input.get("text") if isinstance(input, dict) else input
     if not isinstance(text, str):
         raise InvalidInput('The input must be a string, or an object with a string in "text".')
+    if others := _other_members(input, also_read) & MODEL_MEMBERS:
+        raise InvalidInput(f'This model can\'t take "{min(others)}" beside "text".')
     return text
+
+
+def member_warnings(input: Any, also_read: Collection[str] = ()) -> tuple[str, ...]:
+    """For members that no model reads, such as a row's id or a misspelt name."""
+    return ("input_members_ignored",) if _other_members(input, also_read) - OUTPUT_MEMBERS else ()
+
+
+def _other_members(input: Any, also_read: Collection[str]) -> set[str]:
+    members = input.items() if isinstance(input, dict) else ()
+    return {name for name, value in members if value is not None} - {"text", *also_read}
 
 
 def checked_params(params: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Batch sequences of different lengths without paying much for padding."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -54,10 +54,5 @@ def pad(
     }
 
 
-def encoder_batches(
-    sequences: Sequence[list[int]], filler: int | None, device: torch.device, alone: bool = False
-) -> Iterator[tuple[list[int], dict[str, Tensor]]]:
-    """Each batch's indexes into `sequences`, with its padded tensors."""
-    limits = ALONE if alone else CPU_LIMITS if device.type == "cpu" else GPU_LIMITS
-    for indexes in batches_by_length([len(tokens) for tokens in sequences], limits):
-        yield indexes, pad([sequences[index] for index in indexes], filler or 0, device)
+def limits_on(device: torch.device) -> BatchLimits:
+    return CPU_LIMITS if device.type == "cpu" else GPU_LIMITS
