@@ -32,7 +32,11 @@ def rebuilt(engine: Any, slots: int = 1 << 16, max_jobs: int = 8, around: Any = 
     network = engine._network
     forward = network.forward if around is None else around(network.forward)
     cache_bytes = slots * engine._cache.bytes_per_slot
-    return GenerationEngine(network, forward, engine._codec, max_jobs, cache_bytes)
+    return GenerationEngine(network, forward, engine._new_job, max_jobs, cache_bytes)
+
+
+def codec_of(engine: Any) -> Any:
+    return engine._new_job.keywords["codec"]
 
 
 class Steps(list):

@@ -10,6 +10,7 @@ from celeriac_workers.runtimes.base import Answer, Failure, Request
 from tests.runtimes.generation import (
     Stock,
     assert_matches_stock,
+    codec_of,
     drain,
     exactly,
     load,
@@ -274,9 +275,9 @@ def test_a_job_that_does_not_fit_alone_fails_alone(engine):
 
 
 def test_a_tokenizer_that_fails_on_one_job_fails_that_job_alone(engine, monkeypatch):
-    decode = engine._codec._tokenizer.decode
+    decode = codec_of(engine)._tokenizer.decode
     monkeypatch.setattr(
-        engine._codec._tokenizer,
+        codec_of(engine)._tokenizer,
         "decode",
         lambda ids, **it: decode(ids, **it) * (1 // len(ids[1:])),
     )
@@ -317,7 +318,7 @@ def test_a_job_that_overflows_leaves_nothing_behind_in_the_cache(
     encoder = engine._network.encoder
     engine._network.encoder = replace(
         encoder,
-        embed=lambda tokens, at: encoder.embed(tokens, at).masked_fill(
+        embed=lambda tokens, *rest: encoder.embed(tokens, *rest).masked_fill(
             tokens[:, None] == UNKNOWN, torch.nan
         ),
     )

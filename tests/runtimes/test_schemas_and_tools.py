@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import Request
-from tests.runtimes.generation import drain, load, outputs, rebuilt, run
+from tests.runtimes.generation import codec_of, drain, load, outputs, rebuilt, run
 from tests.runtimes.text_fixtures import one_thread  # noqa: F401
 from tests.runtimes.tiny_checkpoints import SHAPE, save_generator
 
@@ -80,9 +80,9 @@ def pieces_and_result(engine, request):
 
 def writing(engine, text, **params):
     """What comes of it if the model writes this. With logprobs, tokens are replayed one by one."""
-    tokens = engine._codec._tokenizer.encode(text, add_special_tokens=False)
+    tokens = codec_of(engine)._tokenizer.encode(text, add_special_tokens=False)
     params = {"logprobs": True, "max_new_tokens": len(tokens), **params}
-    streamed = engine._codec.prose_stream(engine._codec.read(WITH_TOOLS, params, 1000))
+    streamed = codec_of(engine).prose_stream(codec_of(engine).read(WITH_TOOLS, params, 1000))
     pieces = [streamed.extend([token]) or streamed.take() for token in tokens]
     _, result = pieces_and_result(engine, Request("0", WITH_TOOLS, params, tokens=tokens))
     return "".join(pieces), result
@@ -263,7 +263,7 @@ def test_a_tokenizer_that_cannot_spell_json_is_refused(tmp_path):
 
 
 def test_token_ids_are_read_as_they_are(engine):
-    ids = engine._codec._tokenizer.encode("Go on")
+    ids = codec_of(engine)._tokenizer.encode("Go on")
 
     as_text, as_ids = outputs(engine, [(it, sampled(1)) for it in ("Go on", {"token_ids": ids})])
 

@@ -29,7 +29,8 @@ _MAX_CHANNELS = 64
 # would keep a replica busy out of all proportion to its upload.
 _LEAST_BYTES_PER_S = 250
 _ALWAYS_ALLOWED_S = 600
-_DURATION_SLACK_S = 1
+# Longer than a codec's padding, and than the pauses that Opus leaves out.
+_MAX_MISSING_S = 0.5
 # Float samples may have the scale of 32-bit integers. Far beyond it, their squares overflow.
 _LOUDEST = 2.0**32
 
@@ -78,11 +79,16 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
     end_s, is_mp3 = 0.0, container.format.name == "mp3"
     for packet in container.demux(stream):
         # Where mp3 files were joined, the tags between them come as a packet.
-        if not (is_mp3 and bytes(packet).startswith((b"ID3", b"TAG"))):
-            for frame in stream.decode(packet):
-                end_s = max(end_s, (frame.time or 0) + frame.samples / frame.sample_rate)
-                yield frame
-    if end_s + _DURATION_SLACK_S < (stated_s := _stated_duration_s(container, stream)):
+        if is_mp3 and bytes(packet).startswith((b"ID3", b"TAG")):
+            continue
+        for frame in stream.decode(packet):
+            start_s = end_s if frame.time is None else frame.time
+            # Some demuxers skip a damaged part without a word.
+            if end_s and start_s > end_s + _MAX_MISSING_S:
+                raise InvalidInput(f"The recording has a gap from {end_s:.1f} to {start_s:.1f} s.")
+            end_s = max(end_s, start_s + frame.samples / frame.sample_rate)
+            yield frame
+    if end_s + _MAX_MISSING_S < (stated_s := _stated_duration_s(container, stream)):
         raise InvalidInput(f"The recording is cut off after {end_s:.0f} of its {stated_s:.0f} s.")
 
 

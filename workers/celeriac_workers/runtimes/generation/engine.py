@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ import torch
 from celeriac_workers.kernels.interface import indexes
 from celeriac_workers.runtimes.base import Engine, Failure, Piece, Request, Result, is_out_of_memory
 from celeriac_workers.runtimes.generation.cache import Cache
-from celeriac_workers.runtimes.generation.codec import Codec, too_large
+from celeriac_workers.runtimes.generation.codec import too_large
 from celeriac_workers.runtimes.generation.job import Job
 from celeriac_workers.runtimes.generation.sampler import Choices, choose
 from celeriac_workers.runtimes.generation.scheduler import Plan, Scheduler
@@ -22,16 +22,18 @@ logger = logging.getLogger(__name__)
 # Enough to keep the device busy, and few enough that running jobs hardly wait for a long prompt.
 PROMPT_TOKENS_PER_STEP = {"cpu": 256, "cuda": 4096}
 
+NewJob = Callable[[Request, int], Job]
+"""From a request, and the most slots that a job may take. It raises to refuse the request."""
+
 
 class GenerationEngine(Engine):
     def __init__(
-        self, network: Network, forward: Forward, codec: Codec, max_jobs: int, cache_bytes: int
+        self, network: Network, forward: Forward, new_job: NewJob, max_jobs: int, cache_bytes: int
     ) -> None:
         """`forward` is the network's own, or stands in for it."""
-        self.examples = codec.examples
         self._network = network
         self._forward = forward
-        self._codec = codec
+        self._new_job = new_job
         self._max_jobs = max_jobs
         self._cache = Cache(network.cache_shapes, network.dtype, network.device)
         self._largest_job = cache_bytes // self._cache.bytes_per_slot
@@ -52,7 +54,7 @@ class GenerationEngine(Engine):
         refused = []
         for request in requests:
             try:
-                job = Job(request, self._codec, self._largest_job, self._network.device)
+                job = self._new_job(request, self._largest_job)
             except Exception as error:
                 refused.append(Failure(request.id, error))
             else:
@@ -75,7 +77,7 @@ class GenerationEngine(Engine):
         for job in self._scheduler.running:
             job.batch_size = max(job.batch_size, len(self._scheduler.running))
         for job, own in choices.items():
-            job.search.extend(own)
+            job.extend(own)
             self._advanced.append(job)
             if job.search.result:
                 self._scheduler.remove(job)

@@ -1,35 +1,29 @@
 """What the engine knows of one job."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property, partial
 
-import torch
+from torch import Tensor
 
 from celeriac_workers.kernels.interface import Slots
 from celeriac_workers.runtimes.base import Answer, Piece, Request
-from celeriac_workers.runtimes.generation import rules
-from celeriac_workers.runtimes.generation.codec import Codec
-from celeriac_workers.runtimes.generation.detokenizer import TextStream
+from celeriac_workers.runtimes.generation.codec import Task
 from celeriac_workers.runtimes.generation.prefixes import Block
-from celeriac_workers.runtimes.generation.search import NO_SLOTS, Beams, Independent, Search
-from celeriac_workers.runtimes.generation.tools import CallStream
+from celeriac_workers.runtimes.generation.rules import RareRules
+from celeriac_workers.runtimes.generation.search import NO_SLOTS, Choice, Search
+from celeriac_workers.runtimes.networks.decoder import EncoderInput
 
 
-class Job:
-    """Raises `InvalidInput` for a request that can't run."""
+class Job(ABC):
+    rare_rules: RareRules | None = None
 
-    def __init__(
-        self, request: Request, codec: Codec, most_slots: int, device: torch.device
-    ) -> None:
+    def __init__(self, request: Request, task: Task, encoder_input: EncoderInput) -> None:
+        """`encoder_input` is empty for a model that has no encoder."""
         self.id, self.caller, self.is_urgent = request.id, request.caller, request.is_urgent
-        self.task = task = codec.read(request.input, request.params, most_slots)
-        self._codec = codec
+        self.task, self.encoder_input = task, encoder_input
+        self.has_encoder = len(encoder_input) > 0
         # From the id, so that a job that runs again draws the same tokens.
         self.seed = request.id if task.decoding.seed is None else task.decoding.seed
-        self.encoder_input = task.prompt.tokens if codec.has_encoder else []
-        self.rare_rules = None
-        if rules.SETTINGS & task.decoding.extras.keys():
-            self.rare_rules = rules.RareRules(task, codec.decodings.end_tokens, device)
         self.batch_size = 1
         """The most jobs that it has shared a step with, itself included."""
 
@@ -37,12 +31,7 @@ class Job:
         """All that it uses, in the order of taking. The first are those of `blocks`."""
         self.blocks: list[Block] = []
         self.encoded: Slots | None = None
-
         self.search = self._new_search()
-        self._given = list(request.tokens)
-        if isinstance(self.search, Independent) and self._has_one_row:
-            self.search.resume(self._given)
-        self._answer: Answer | None = None
 
     @property
     def most_slots(self) -> int:
@@ -63,44 +52,23 @@ class Job:
         for row in self.search.rows:
             row.slots = NO_SLOTS
 
+    def extend(self, choices: list[Choice]) -> None:
+        self.search.extend(choices)
+
+    @abstractmethod
+    def constrain(self, scores: Tensor, rows: range) -> None:
+        """Ban tokens in its `rows` of a step's scores, after every other rule."""
+
+    @abstractmethod
     def finish(self) -> Answer:
-        assert self.search.result
-        output, usage = self._codec.write(self.task, self.search.result)
-        self._answer = Answer(self.id, output, self.batch_size, self.task.prompt.warnings, usage)
-        return self._answer
+        """Called once its search has a result."""
 
     def piece(self) -> Piece | None:
-        """With several rows, the best is known only at the end, so there is one piece."""
-        search = self.search
-        if self._has_one_row and isinstance(search, Independent):
-            tokens = search.all_rows[0].tokens
-            new = tokens[search.start + len(self._given) :]
-        else:
-            new = search.result[0].tokens if search.result and not self._given else []
-        if not new:
-            return None
-        stream, text = self._stream, ""
-        self._given += new
-        if self._answer:
-            text = self._answer.output["text"][stream.taken if stream else 0 :]
-        elif stream:
-            stream.extend(new)
-            text = stream.take()
-        return Piece(self.id, text, new)
-
-    @cached_property
-    def _stream(self) -> TextStream | CallStream | None:
-        if stream := self._codec.prose_stream(self.task):
-            stream.extend(self._given)
-            stream.take()
-        return stream
+        return None
 
     @property
     def _has_one_row(self) -> bool:
         return self.task.decoding.rows == 1
 
-    def _new_search(self) -> Search:
-        end_tokens = self._codec.decodings.end_tokens
-        if self.task.decoding.num_beams > 1:
-            return Beams(self.task, end_tokens)
-        return Independent(self.task, end_tokens, partial(self._codec.stream, self.task))
+    @abstractmethod
+    def _new_search(self) -> Search: ...

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from celeriac_workers.runtimes.generation.engine import GenerationEngine
 from celeriac_workers.runtimes.generation.fallback import StockGenerator
 from celeriac_workers.runtimes.generation.memory import cache_capacity
 from celeriac_workers.runtimes.generation.rehearsal import Rehearsal
+from celeriac_workers.runtimes.generation.text_job import TextJob
 from celeriac_workers.runtimes.networks.attention_interface import OwnForward
 from celeriac_workers.runtimes.networks.bart import Bart
 from celeriac_workers.runtimes.networks.blocks import Unsupported
@@ -55,10 +57,13 @@ def load_generator(setup: Setup, model_class: Any) -> Engine | Predictor:
         graphed = paths.graphs(network, setup.options.get("cuda_graphs"))
     if network is None:
         return StockGenerator(model, checkpoint.tokenizer, codec)
+    new_job = partial(TextJob, codec=codec, device=network.device)
     capacity = cache_capacity(model.device)
-    return GenerationEngine(
-        network, graphed or network.forward, codec, setup.max_batch_size, capacity
+    engine = GenerationEngine(
+        network, graphed or network.forward, new_job, setup.max_batch_size, capacity
     )
+    engine.examples = codec.examples
+    return engine
 
 
 class _Paths:

@@ -1,5 +1,6 @@
 """The check at load: a few steps of two sequences, whose logits the stock model gives as well."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,12 @@ from torch import Tensor
 from celeriac_workers.kernels.interface import indexes
 from celeriac_workers.runtimes.generation.cache import Cache
 from celeriac_workers.runtimes.networks.choice import sample_tokens
-from celeriac_workers.runtimes.networks.decoder import EncoderDecoder, Forward, Network
+from celeriac_workers.runtimes.networks.decoder import (
+    EncoderDecoder,
+    EncoderInput,
+    Forward,
+    Network,
+)
 from celeriac_workers.runtimes.networks.step import Chunk, step_of
 
 PROMPT_LENGTHS = (19, 2)
@@ -19,21 +25,28 @@ DECODE_STEPS = 3
 
 
 class Rehearsal:
-    def __init__(self, model: Any, vocabulary_size: int) -> None:
+    def __init__(self, model: Any, vocabulary_size: int, features: Sequence[Tensor] = ()) -> None:
+        """An encoder of sound is given two windows of `features`, by position, frame and band."""
         self._model = model
         self._sequences = [
             sample_tokens(it + DECODE_STEPS, vocabulary_size) for it in PROMPT_LENGTHS
         ]
-        self._inputs = [sample_tokens(length, vocabulary_size) for length in INPUT_LENGTHS]
+        self._inputs: Sequence[EncoderInput] = features or [
+            sample_tokens(length, vocabulary_size) for length in INPUT_LENGTHS
+        ]
 
     def on_model(self) -> Tensor:
         """The logits after each prompt and each further token, by step and sequence."""
         model, logits = self._model, []
         for tokens, input in zip(self._sequences, self._inputs, strict=True):
-            named = {"input_ids": tokens}
-            if model.config.is_encoder_decoder:
-                named = {"input_ids": input, "decoder_input_ids": tokens}
-            tensors = {name: torch.tensor([it], device=model.device) for name, it in named.items()}
+            ids = torch.tensor([tokens], device=model.device)
+            if isinstance(input, Tensor):
+                features = input.flatten(0, 1).T[None].to(model.device, model.dtype)
+                tensors = {"input_features": features, "decoder_input_ids": ids}
+            elif model.config.is_encoder_decoder:
+                tensors = {"input_ids": ids.new_tensor([input]), "decoder_input_ids": ids}
+            else:
+                tensors = {"input_ids": ids}
             logits.append(model(**tensors, use_cache=False).logits[0, -1 - DECODE_STEPS :])
         return _centred(torch.stack(logits, dim=1))
 

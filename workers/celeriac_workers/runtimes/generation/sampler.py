@@ -94,9 +94,7 @@ def _apply_rules(members: Sequence[Member], beams: Sequence[Member], scores: Ten
     for processors, search, own in rare:
         rules.apply_processors(processors.after, search, own)
     for member in members:
-        for row, index in zip(member.job.search.rows, member.rows, strict=True):
-            if row.grammar:
-                row.grammar.constrain(scores[index])
+        member.job.constrain(scores, member.rows)
     return scores
 
 

@@ -107,7 +107,7 @@ class Scheduler:
         job = self.waiting[0]
         tokens = job.search.rows[0].tokens
         # The last token is always read, for its logits.
-        blocks = [] if job.encoder_input else self._prefixes.acquire(job.caller, tokens[:-1])
+        blocks = [] if job.has_encoder else self._prefixes.acquire(job.caller, tokens[:-1])
         needed = len(job.encoder_input) + len(tokens) - BLOCK_TOKENS * len(blocks)
         rows = sum(len(it.search.rows) for it in (*self.running, job))
         fits = rows <= self._max_rows and needed + HEADROOM_STEPS * rows <= self._available()
@@ -118,7 +118,7 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         job.blocks, job.slots = blocks, [slot for block in blocks for slot in block.slots]
         job.search.rows[0].slots = np.array(job.slots, dtype=np.int64)
-        if job.encoder_input:
+        if job.has_encoder:
             job.encoded = np.array(self._take(job, len(job.encoder_input)))
             plan.encoding.append(job)
             plan.prompt_tokens += len(job.encoder_input)
@@ -149,7 +149,7 @@ class Scheduler:
         plan.prompt_tokens += count - is_last
         if is_last:
             plan.choosing.append(job)
-        if not job.encoder_input:
+        if not job.has_encoder:
             # Even a job of this same step can use them: each layer stores before it attends.
             self._prefixes.publish(job.caller, job.blocks, job.known_tokens, job.slots)
 

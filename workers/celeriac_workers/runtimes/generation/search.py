@@ -64,12 +64,16 @@ class Independent(Search):
     """Greedy or sampled sequences. Each row takes one token a step."""
 
     def __init__(
-        self, task: Task, end_tokens: Sequence[int], new_stream: Callable[[], TextStream]
+        self,
+        task: Task,
+        end_tokens: Sequence[int],
+        new_stream: Callable[[], TextStream] | None = None,
     ) -> None:
+        """`new_stream` is needed for stop strings."""
         super().__init__(task, end_tokens)
         self.all_rows = list(self.rows)
         for row in self.rows:
-            row.text = new_stream() if self.decoding.stop else None
+            row.text = new_stream() if new_stream and self.decoding.stop else None
             row.grammar = task.grammar.copy() if task.grammar else None
 
     def extend(self, choices: list[Choice]) -> None:

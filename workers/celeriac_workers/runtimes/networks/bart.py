@@ -1,13 +1,16 @@
 """BART and Pegasus. BART has its norms after the embedding and each block, and Pegasus before."""
 
 import math
+from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from celeriac_workers.kernels.interface import Backend, Dense, Embedding, Heads
 from celeriac_workers.kernels.portable import normalize
 from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of, side_by_side
 from celeriac_workers.runtimes.networks.decoder import EncoderDecoder
-from celeriac_workers.runtimes.networks.encoder import Embed, Encoder
+from celeriac_workers.runtimes.networks.encoder import Encoder
 
 
 class Bart(EncoderDecoder):
@@ -18,12 +21,12 @@ class Bart(EncoderDecoder):
         encoder_norm, decoder_norm = (
             norm_of(stack.layer_norm) if build.norms_first else None for stack in (encoder, decoder)
         )
-        encoder_layers = [_layer(build, layer, config) for layer in encoder.layers]
+        encoder_layers = [bart_layer(build, layer, config) for layer in encoder.layers]
         self.cross_projections = [
             build.linear([cross.k_proj, cross.v_proj], norm_before=encoder_norm)
             for cross in (layer.encoder_attn for layer in decoder.layers)
         ]
-        self.layers = [_layer(build, layer, config) for layer in decoder.layers]
+        self.layers = [bart_layer(build, layer, config) for layer in decoder.layers]
         self.cache_shapes = [
             (it.self_attn.num_heads, it.self_attn.head_dim) for it in decoder.layers
         ]
@@ -38,7 +41,7 @@ class Bart(EncoderDecoder):
         self.encoder = Encoder(backend, self.device, encoder_embed, encoder_layers)
 
 
-def _layer(build: Builder, layer: Any, config: Any) -> Layer:
+def bart_layer(build: Builder, layer: Any, config: Any) -> Layer:
     own, cross = layer.self_attn, getattr(layer, "encoder_attn", None)
     heads = Heads(own.num_heads, own.scaling)
     attention = build.attention(
@@ -56,9 +59,9 @@ def _layer(build: Builder, layer: Any, config: Any) -> Layer:
     return Layer(attention, feed_forward, cross_attention)
 
 
-def _embed(stack: Any, words: Embedding, config: Any) -> Embed:
+def _embed(stack: Any, words: Embedding, config: Any) -> Callable[..., Tensor]:
     scale = math.sqrt(config.d_model) if config.scale_embedding else 1.0
     table = stack.embed_positions
     by_position = table.weight[getattr(table, "offset", 0) :].clone()
     norm = norm_of(stack.layernorm_embedding) if config.model_type == "bart" else None
-    return lambda tokens, positions: normalize(norm, words(tokens) * scale + by_position[positions])
+    return lambda tokens, at, *_: normalize(norm, words(tokens) * scale + by_position[at])

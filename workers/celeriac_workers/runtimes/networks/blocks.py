@@ -126,4 +126,8 @@ def side_by_side(modules: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
         parts = weight.split([module.out_features for module in modules])
         for module, part in zip(modules, parts, strict=True):
             module.weight.data = part
-    return weight, None if modules[0].bias is None else torch.cat([it.bias for it in modules])
+    if all(module.bias is None for module in modules):
+        return weight, None
+    # Whisper's keys have no bias, though its queries and values do.
+    biases = [weight.new_zeros(it.out_features) if it.bias is None else it.bias for it in modules]
+    return weight, torch.cat(biases)

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from celeriac_workers.kernels.interface import Backend, Linear
 from celeriac_workers.runtimes.networks.blocks import Layer
-from celeriac_workers.runtimes.networks.encoder import Embed, Encoder
 from celeriac_workers.runtimes.networks.step import Step
 
 Forward = Callable[[Step, Sequence[Tensor]], Tensor]
 """From a step and the cache's layers to float32 logits. Running a step twice does no harm."""
+
+EncoderInput = list[int] | Tensor
+"""Tokens, or features. It has an item for each position of the encoder's output."""
 
 
 class Network(ABC):
@@ -34,7 +36,8 @@ class Network(ABC):
 class Decoder(Network):
     """A family sets these members, and keeps no reference to the stock model."""
 
-    embed: Embed
+    embed: Callable[[Tensor, Tensor], Tensor]
+    """From tokens and their positions to the first layer's input."""
     layers: Sequence[Layer]
     head: Linear
 
@@ -60,12 +63,15 @@ class Decoder(Network):
 
 
 class EncoderDecoder(Decoder):
-    encoder: Encoder
+    encoder: Callable[[Sequence[Any]], Tensor]
+    """From inputs to a row for each of their positions."""
     cross_projections: Sequence[Linear]
     """For each layer, from the encoder's output to its keys and values."""
 
-    def encode(self, inputs: Sequence[list[int]], slots: Tensor, cache: Sequence[Tensor]) -> None:
-        """`slots` has one for each token, input after input."""
+    def encode(
+        self, inputs: Sequence[EncoderInput], slots: Tensor, cache: Sequence[Tensor]
+    ) -> None:
+        """`slots` has one for each position, input after input."""
         encoded = self.encoder(inputs)
         for project, cached in zip(self.cross_projections, cache, strict=True):
             self.backend.store(project(encoded), cached, slots)

@@ -30,7 +30,9 @@ class T5(EncoderDecoder):
         self.head = build.linear([model.lm_head], norm_before=last_norm)
         words = build.embedding(decoder.embed_tokens, model.lm_head, self.head)
         self.embed = lambda tokens, positions: words(tokens)
-        self.encoder = Encoder(backend, self.device, self.embed, encoder_layers)
+        self.encoder = Encoder(
+            backend, self.device, lambda tokens, *_: words(tokens), encoder_layers
+        )
 
 
 def _layers(build: Builder, stack: Any, config: Any) -> list[Layer]:
