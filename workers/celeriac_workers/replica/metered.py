@@ -14,7 +14,7 @@ _MAX_OVERHEAD_S = 0.1
 
 
 class Metered(Engine):
-    """A generator is timed by the step. A batcher is timed from a claim to its last call."""
+    """A generator is timed by the step, and a batcher until jobs have ended and it has room."""
 
     def __init__(self, engine: Engine, max_batch: int, gather_s: float = 0) -> None:
         self.examples = engine.examples
@@ -49,11 +49,13 @@ class Metered(Engine):
         return self._engine.room()
 
     def join(self, requests: Sequence[Request]) -> list[Failure]:
+        if not self._engine:
+            self._batch_jobs, self._batch_s, self._batch_failed = 0, 0.0, False
         started = time.perf_counter()
         failures = self._engine.join(requests)
         seconds = time.perf_counter() - started
         if not self.continuous:
-            self._batch_jobs, self._batch_s, self._batch_failed = len(requests), seconds, False
+            self._batch_s += seconds
             return failures
         self._joined |= {r.id: (self._steps, step_limit(r.params)) for r in requests}
         for failure in failures:
@@ -108,11 +110,14 @@ class Metered(Engine):
                 self._meter.add_job(self._steps - first_step, limit)
 
     def _record_call(self, seconds: float, results: list[Result]) -> None:
+        self._batch_jobs += len(results)
         self._batch_s += seconds
         # The search for a culprit says nothing of what the next batch will cost.
         self._batch_failed |= any(isinstance(result, Failure) for result in results)
-        if self._is_warm and not self._engine and not self._batch_failed:
-            self._meter.add_step(self._batch_jobs, self._batch_s)
+        if self._batch_jobs and self._engine.room():
+            if self._is_warm and not self._batch_failed:
+                self._meter.add_step(self._batch_jobs, self._batch_s)
+            self._batch_jobs, self._batch_s, self._batch_failed = 0, 0.0, False
 
 
 def run_to_end(
