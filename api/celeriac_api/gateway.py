@@ -10,26 +10,29 @@ from contextlib import asynccontextmanager, suppress
 
 from fastapi import Request
 
+from celeriac import _values as values
 from celeriac._cluster import ModelSpec
-from celeriac._jobs import Ended, Record, new_job_id
+from celeriac._jobs import Ended, JobFile, Record, new_job_id
 from celeriac._queue import metrics, registry
-from celeriac._queue.files import FileStore, UploadStore
+from celeriac._queue.files import FileStore, UploadStore, job_of_file
 from celeriac._queue.lookup import Found, Live
 from celeriac._queue.producer import Producer
 from celeriac._queue.submissions import Submission
 from celeriac._settings import Settings
 from celeriac._sql.batches import Batches
 from celeriac._sql.database import Database
-from celeriac._sql.files import Files
+from celeriac._sql.files import File, Files
 from celeriac._sql.history import History
 from celeriac._webhook_targets import check_url
-from celeriac.errors import InvalidRequest, StoreUnavailable, UnknownJob
+from celeriac.errors import InvalidInput, InvalidRequest, StoreUnavailable, TooLarge, UnknownJob
 from celeriac_api.access import Keyring, caller_of
 
 _JOB_ID = re.compile(r"[!-~]{1,128}")
 # Most waits are shorter than this, and so never pay for a task that watches their connection.
 _WATCH_CONNECTION_AFTER_S = 0.02
 _REPORT_LOAD_EVERY_S = 2.0
+# They are listed in the job's record, which Redis copies whenever the job is read.
+_MAX_FILES = 256
 
 
 class Gateway:
@@ -41,7 +44,6 @@ class Gateway:
         database.create_if_missing()
         self.history = History(database)
         self.files, self.batches = Files(database), Batches(database)
-        self.uploads = UploadStore.at(settings.files_url)
         self.keyring = Keyring(settings, database, self.producer.redis)
 
     @asynccontextmanager
@@ -55,6 +57,9 @@ class Gateway:
         if submission.webhook is not None:
             self._check_webhook(submission.webhook)
         caller_of(request).sign(submission)
+        job_id = new_job_id()
+        if file_ids := values.file_ids(submission.input):
+            submission.files = await self._use_files(request, file_ids, job_id)
         watching: list[asyncio.TimerHandle | asyncio.Task[None]] = []
 
         def watch(record: Record) -> None:
@@ -66,7 +71,7 @@ class Gateway:
         can_come_back = not wait_s or submission.webhook or submission.idempotency_key
         try:
             job_id, found = await self.producer.submit(
-                new_job_id(), submission, wait_s, None if can_come_back else watch
+                job_id, submission, wait_s, None if can_come_back else watch
             )
         finally:
             for each in watching:
@@ -89,6 +94,33 @@ class Gateway:
         if isinstance(job, Ended):
             return job
         return await self._visible(request, job_id, await self.producer.cancel(job_id))
+
+    async def find_files(self, request: Request, ids: list[str]) -> dict[str, File]:
+        """Uploads, and files in jobs' outputs. Leaves out what is unknown, or another caller's."""
+        uploads, scope = list(filter(UploadStore.NAME.fullmatch, ids)), caller_of(request).scope
+        found = await asyncio.to_thread(self.files.get_many, uploads, scope) if uploads else []
+        for job_id in set(filter(None, map(job_of_file, ids))):
+            with suppress(UnknownJob):
+                job = (await self.get(request, job_id)).record
+                at = job.finished_at or 0
+                until = at + self.settings.retention_s
+                found += [
+                    File(it.id, it.owner, it.filename, "job_output", it.size, at, until, it.digest)
+                    for it in job.output_files
+                ]
+        return {file.id: file for file in found}
+
+    async def _use_files(self, request: Request, ids: list[str], job_id: str) -> list[JobFile]:
+        if len(ids) > _MAX_FILES:
+            raise TooLarge(f"An input may have up to {_MAX_FILES} files, not {len(ids):,}.")
+        found = await self.find_files(request, ids)
+        if unknown := [file_id for file_id in ids if file_id not in found]:
+            raise InvalidInput(f"No file has the id {unknown[0]!r:.80}. POST /v1/files makes one.")
+        await asyncio.to_thread(self.files.use, ids, job_id)
+        return [
+            JobFile(it.id, it.caller, it.filename, it.size, it.digest)
+            for it in map(found.__getitem__, ids)
+        ]
 
     async def _visible(self, request: Request, job_id: str, found: Found) -> Live | Ended:
         found = found or await asyncio.to_thread(self.history.get, job_id)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from celeriac._jobs import Ended
+from celeriac._jobs import Ended, Progress
 from celeriac._queue.event_log import START, Position
 from celeriac._queue.lookup import Live
 from celeriac.errors import StoreUnavailable, UnknownJob
@@ -51,7 +51,7 @@ class Heartbeat:
     """Nothing has happened for a while."""
 
 
-Event = Queued | Text | Restart | Done | Heartbeat
+Event = Queued | Text | Progress | Restart | Done | Heartbeat
 
 
 async def job_events(
@@ -63,6 +63,7 @@ async def job_events(
     """
     producer, job_id = gateway.producer, job.record.id
     queued, wait_s, heartbeat_at = None, _MIN_POLL_S, time.monotonic() + HEARTBEAT_S
+    progress = None
     with producer.log_reader(job) as log:
         while not log.is_at_end:
             if can_reconnect and producer.is_closing:
@@ -79,14 +80,18 @@ async def job_events(
                 job, was_queued, queued = log.job, queued, _queued(gateway, log.job)
                 events += [queued] if queued and queued != was_queued else []
                 wait_s = _poll_interval_s(job, queued)
-            for start, text in pieces:
-                if (new := unseen(after, start, text)) is None:
-                    events.append(Restart(job.record.attempts))
-                    after = START
-                    log.rewind()
+            is_void = log.voids(after)
+            for start, text in () if is_void else pieces:
+                if is_void := (new := unseen(after, start, text)) is None:
                     break
                 if new:
                     events.append(Text(new, after := after.after(new)))
+            if is_void:
+                events.append(Restart(job.record.attempts))
+                after = START
+                log.rewind()
+            if job.record.progress != progress and (progress := job.record.progress):
+                events.append(progress)
             if events or time.monotonic() >= heartbeat_at:
                 for event in events or [Heartbeat()]:
                     yield event
@@ -108,10 +113,9 @@ def unseen(seen: Position, start: Position, piece: str) -> str | None:
 
 
 def last_events(job: Ended, seen: Position) -> list[Event]:
-    """The output has the last word, so the pieces equal its text even if the job has no log."""
-    if job.record.status != "succeeded":
+    """An output's `text` has the last word, so the pieces equal it even if the job has no log."""
+    if job.record.status != "succeeded" or (text := _text_of(job.output)) is None:
         return [Done(job)]
-    text = _text_of(job.output)
     is_prefix = START.after(text[: seen.length]) == seen
     events: list[Event] = [] if is_prefix else [Restart(job.record.attempts)]
     if rest := text[seen.length :] if is_prefix else text:
@@ -120,14 +124,14 @@ def last_events(job: Ended, seen: Position) -> list[Event]:
 
 
 class _Output(msgspec.Struct):
-    text: str = ""
+    text: str | None = None
 
 
-def _text_of(output: msgspec.Raw) -> str:
+def _text_of(output: msgspec.Raw) -> str | None:
     try:
         return msgspec.json.decode(output, type=_Output).text
     except msgspec.ValidationError:
-        return ""
+        return None
 
 
 def _queued(gateway: Gateway, job: Live | Ended) -> Queued | None:

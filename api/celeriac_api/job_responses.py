@@ -9,7 +9,7 @@ from fastapi import Response
 from fastapi.responses import StreamingResponse
 
 from celeriac._cluster import Cluster
-from celeriac._eta import queued_eta_s, running_eta_s
+from celeriac._eta import progress_eta_s, queued_eta_s, running_eta_s
 from celeriac._jobs import Ended, Job, Record, document
 from celeriac._queue.files import FileStore
 from celeriac._queue.lookup import Live
@@ -26,7 +26,9 @@ def describe(job: Live | Ended, cluster: Cluster) -> Job:
     if isinstance(job, Ended):
         return document(record, msgspec.Raw(_GAP) if record.output_file else job.output)
     backlog, position, eta_s = job.place.backlog, job.place.position, None
-    if supply := cluster.supply(record.model):
+    if record.started_at and record.progress and record.progress.fraction:
+        eta_s = progress_eta_s(job.now - record.started_at, record.progress.fraction)
+    elif supply := cluster.supply(record.model):
         if record.started_at is None:
             eta_s = queued_eta_s(supply, backlog, position, record.step_limit, record.level)
         else:

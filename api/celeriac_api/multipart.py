@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import Request
+from pydantic import ByteSize
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
@@ -20,9 +21,11 @@ class Form:
 
     def __init__(self, request: Request, file_field: str, max_file_bytes: int) -> None:
         self.fields: dict[str, str] = {}
+        """Of a repeated field, the last value."""
         self.filename: str | None = None
+        self.file_field = file_field
         self._request = request
-        self._file_field = file_field
+        self._pairs: list[tuple[str, str]] = []
         self._max_file_bytes = max_file_bytes
         self._header, self._value, self._unread = bytearray(), bytearray(), bytearray()
         self._disposition: dict[bytes, bytes] = {}
@@ -34,6 +37,9 @@ class Form:
         self._boundary = options[b"boundary"]
         self._check_size(int(request.headers.get("content-length", 0)) - _MAX_OTHER_BYTES)
 
+    def values(self, name: str) -> list[str]:
+        return [value for field, value in self._pairs if field == name]
+
     async def content(self) -> AsyncIterator[bytes]:
         received = 0
         try:
@@ -42,7 +48,7 @@ class Form:
                 parser.write(data)
                 self._check_size(self._file_bytes)
                 if (received := received + len(data)) > self._file_bytes + _MAX_OTHER_BYTES:
-                    raise TooLarge(f"The form has over 64 KiB beside its '{self._file_field}'.")
+                    raise TooLarge(f"The form has over 64 KiB beside its '{self.file_field}'.")
                 if len(self._unread) >= _CHUNK_BYTES:
                     yield bytes(self._unread)
                     self._unread.clear()
@@ -54,8 +60,8 @@ class Form:
 
     def _check_size(self, file_bytes: int) -> None:
         if file_bytes > self._max_file_bytes:
-            limit = self._max_file_bytes >> 20
-            raise TooLarge(f"The file is larger than the limit of {limit:,} MiB.")
+            limit = ByteSize(self._max_file_bytes).human_readable(separator=" ")
+            raise TooLarge(f"The file is larger than {limit} (CELERIAC_MAX_FILE_BYTES).")
 
     def _callbacks(self) -> Any:
         return {
@@ -79,24 +85,29 @@ class Form:
         self._value.clear()
 
     def _begin_content(self) -> None:
-        if self._name == self._file_field:
+        if self._name == self.file_field:
             if self.filename is not None:
-                raise InvalidRequest(f"The form has more than one '{self._file_field}'.")
+                raise InvalidRequest(f"The form has more than one '{self.file_field}'.")
             # As `curl -F file=PATH` sends it, with the path for the content.
             if b"filename" not in self._disposition:
-                raise InvalidRequest(f"'{self._file_field}' is not a file. With curl, write @PATH.")
+                raise InvalidRequest(f"'{self.file_field}' is not a file. With curl, write @PATH.")
             self.filename = self._disposition[b"filename"].decode(errors="replace")
 
     def _add_content(self, data: bytes, start: int, end: int) -> None:
-        if self._name == self._file_field:
+        if self._name == self.file_field:
             self._unread += data[start:end]
             self._file_bytes += end - start
         else:
             self._value += data[start:end]
 
     def _end_part(self) -> None:
-        if self._name != self._file_field:
-            self.fields[self._name] = self._value.decode(errors="replace")
+        if self._name != self.file_field:
+            try:
+                self.fields[self._name] = self._value.decode()
+            except UnicodeError:
+                message = f"{self._name!r:.80} is not text. Send a file as '{self.file_field}'."
+                raise InvalidRequest(message) from None
+            self._pairs.append((self._name, self.fields[self._name]))
         self._value.clear()
         self._disposition = {}
 

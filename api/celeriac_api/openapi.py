@@ -42,6 +42,7 @@ _JOB_EXAMPLE: Json = {
     "usage": {"input_tokens": 24, "output_tokens": 9},
     "caller": "web",
     "metadata": {"order": 1017},
+    "progress": None,
 }
 _TEXT = "The tower is 324 metres tall, about the same height as an 81-storey building."
 _REQUEST_EXAMPLES = {
@@ -50,6 +51,14 @@ _REQUEST_EXAMPLES = {
         "summary": "Beams, a priority and a deadline",
         "value": {"input": _TEXT, "params": {"num_beams": 4}, "priority": "high", "deadline_s": 5},
     },
+}
+
+
+_FORM_SCHEMA = {
+    "type": "object",
+    "description": "A file as the input. A JSON request's other members may be fields too.",
+    "required": ["input"],
+    "properties": {"input": {"type": "string", "format": "binary"}},
 }
 
 
@@ -99,6 +108,7 @@ def wait_parameter(default: float) -> Json:
 
 def submission(*parameters: Json) -> Json:
     body = {"schema": _schema(JobRequest), "examples": _REQUEST_EXAMPLES}
+    content = {"application/json": body, "multipart/form-data": {"schema": _FORM_SCHEMA}}
     return {
         "parameters": [
             parameter("model", "path", "The model's name.", examples=["summarizer"]),
@@ -107,7 +117,7 @@ def submission(*parameters: Json) -> Json:
             ),
             *parameters,
         ],
-        "requestBody": {"required": True, "content": {"application/json": body}},
+        "requestBody": {"required": True, "content": content},
     }
 
 

@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from codecs import BOM_UTF8
 from functools import lru_cache
 from typing import Annotated, Any
 
@@ -23,6 +24,8 @@ _MAX_IDEMPOTENCY_KEY_LENGTH = 255
 _PREFER_WAIT = re.compile(
     r'(?:^|,)\s*wait\s*=\s*"?([0-9]{1,9}(?:\.[0-9]+)?)"?\s*(?:[,;]|$)', re.IGNORECASE
 )
+_SEND_FILES = "Send a file as a form (curl -F input=@PATH), or as a Path in the Python client."
+_TEXT_FIELDS = ("priority", "webhook")
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
@@ -67,8 +70,36 @@ def parse_json(body: bytes, decoder: msgspec.json.Decoder[Any] = _any_decoder) -
         raise InvalidRequest(f"The body can't be read: {error}") from None
 
 
+def is_form(request: Request) -> bool:
+    return (_header(request, b"content-type") or "")[:10].lower() == "multipart/"
+
+
 async def read_submission(request: Request) -> Submission:
-    job: JobRequest = parse_json(await read_body(request), _job_decoder)
+    try:
+        body = await read_body(request)
+    except TooLarge as error:
+        raise TooLarge(f"{error} As JSON, bytes grow by a third. {_SEND_FILES}") from None
+    try:
+        return _submission(request, parse_json(body, _job_decoder))
+    except InvalidRequest:
+        if body.removeprefix(BOM_UTF8).lstrip().startswith((b"{", b"[")):
+            raise
+    raise InvalidRequest(f'The body must be JSON such as {{"input": "text"}}. {_SEND_FILES}')
+
+
+def form_submission(request: Request, input: msgspec.Raw, fields: dict[str, str]) -> Submission:
+    """A form has the members of a JSON request as its fields. Those that aren't text are JSON."""
+    members: dict[str, Any] = {"input": input}
+    for name, text in fields.items():
+        is_json = name in JobRequest.__struct_fields__ and name not in _TEXT_FIELDS
+        try:
+            members[name] = parse_json(text.encode()) if is_json else text
+        except InvalidRequest as error:
+            raise InvalidRequest(f"The form's '{name}' must be JSON. {error}") from None
+    return _submission(request, parse_json(msgspec.json.encode(members), _job_decoder))
+
+
+def _submission(request: Request, job: JobRequest) -> Submission:
     if job.metadata and len(msgspec.json.encode(job.metadata)) > MAX_METADATA_BYTES:
         raise TooLarge(f"metadata is larger than the limit of {MAX_METADATA_BYTES} bytes of JSON.")
     return Submission(

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from celeriac._running import RunningJob, current_jobs
 from celeriac.errors import (
     CeleriacError,
     ConfigError,
@@ -12,12 +13,14 @@ from celeriac.errors import (
     InvalidInput,
     InvalidRequest,
     JobFailed,
+    JobWarning,
     QueueFull,
     QuotaExceeded,
     RetryLater,
     StoreUnavailable,
     TooLarge,
     Unauthorized,
+    UnknownFile,
     UnknownJob,
     UnknownModel,
 )
@@ -69,16 +72,20 @@ __all__ = [
     "InvalidRequest",
     "Job",
     "JobFailed",
+    "JobWarning",
     "Model",
     "QueueFull",
     "QuotaExceeded",
     "RetryLater",
+    "RunningJob",
     "StoreUnavailable",
     "StreamRestarted",
     "TooLarge",
     "Unauthorized",
     "UnexpectedAnswer",
+    "UnknownFile",
     "UnknownJob",
     "UnknownModel",
     "WaitTimeout",
+    "current_jobs",
 ]

@@ -130,6 +130,11 @@ def running_eta_s(
     return max(0.0, total - elapsed_s)
 
 
+def progress_eta_s(elapsed_s: float, fraction: float) -> float:
+    """For a job whose model says how far it is. Such jobs differ too much to go by the others."""
+    return max(0.0, elapsed_s) * (1 - fraction) / fraction
+
+
 def batch_start_s(supply: Supply, backlog: Backlog, batches: int) -> float:
     """When a replica takes the batch that waits behind this many full ones."""
     cost = supply.cost

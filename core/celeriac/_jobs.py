@@ -15,6 +15,7 @@ LEVELS: dict[Priority, int] = {"high": 1, "normal": 2, "low": 3}
 """Which of kombu's four lists a priority uses. Only stock clients reach the fourth."""
 
 NULL = msgspec.Raw(b"null")
+_MAX_PROGRESS_LENGTH = 500
 
 
 class JobError(msgspec.Struct):
@@ -27,6 +28,24 @@ class Usage(msgspec.Struct):
 
     input_tokens: int
     output_tokens: int
+
+
+class Progress(msgspec.Struct):
+    """What a model last said of its work on a job."""
+
+    fraction: float | None
+    message: str | None
+
+
+class JobFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A file that a job's input or output refers to."""
+
+    id: str
+    owner: str | None = None
+    filename: str = ""
+    size: int = 0
+    digest: str = ""
+    """Of its content, if that is known."""
 
 
 class StepRecord(msgspec.Struct, omit_defaults=True):
@@ -72,6 +91,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     """A stock Celery client sent it."""
     revoked: bool = False
     """That client revoked it before any replica had seen it."""
+    from_stock: bool = False
+    """It is a retry of such a job, so its input has that client's tagged values."""
     stored: bool = False
     """Its payload is under a key of its own."""
     input_file: str | None = None
@@ -80,6 +101,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     """Its output may go there too."""
     output_file: str | None = None
     output_size: int = 0
+    input_files: list[JobFile] = []
+    """What the `{"$file": ID}` in its input stand for, where its sender has looked them up."""
+    output_files: list[JobFile] = []
 
     in_batch: bool = False
     """A keeper queued it for an OpenAI batch, under an id that it may use again."""
@@ -105,6 +129,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     model_version: str | None = None
     warnings: list[str] = []
     usage: Usage | None = None
+    progress: Progress | None = None
     error: JobError | None = None
 
     @property
@@ -155,12 +180,15 @@ class Job(msgspec.Struct):
     usage: Usage | None = None
     caller: str | None = None
     metadata: dict[str, Any] | None = None
+    progress: Progress | None = None
     steps: list[Step] | msgspec.UnsetType = msgspec.UNSET
 
 
 class _Entry(msgspec.Struct):
     result: msgspec.Raw = NULL
     celeriac: Record | None = None
+    output: msgspec.Raw = msgspec.Raw()
+    """Only where `result` has a Celery client's tagged values."""
 
 
 decode_record = msgspec.json.Decoder(Record).decode
@@ -175,7 +203,9 @@ def decode_entry(entry: bytes) -> Ended | None:
         return None
     if decoded.celeriac is None:
         return None
-    return Ended(decoded.celeriac, NULL if decoded.celeriac.error else decoded.result)
+    return Ended(
+        decoded.celeriac, NULL if decoded.celeriac.error else decoded.output or decoded.result
+    )
 
 
 def document(
@@ -202,8 +232,18 @@ def document(
         usage=record.usage,
         caller=record.caller,
         metadata=msgspec.json.decode(record.metadata) if record.metadata else None,
+        progress=record.progress,
         steps=_steps(record.steps) if record.steps else msgspec.UNSET,
     )
+
+
+def new_progress(fraction: float | None, message: str | None) -> Progress:
+    """Takes NumPy's numbers too, and a sum of steps that has come out a little over 1."""
+    if fraction is not None and not 0 <= (fraction := round(float(fraction), 6)) <= 1:
+        raise ValueError(f"progress takes a fraction from 0 to 1, not {fraction:g}")
+    if message is not None:
+        message = str(message)[:_MAX_PROGRESS_LENGTH].encode(errors="replace").decode()
+    return Progress(fraction, message)
 
 
 def outline(step: Record) -> StepRecord:

@@ -4,6 +4,12 @@ import json
 import logging
 from datetime import UTC, datetime
 
+# Below warnings these log each request, with its URL, or draw progress bars.
+_CHATTY = (
+    *("aiobotocore", "asyncio", "botocore", "filelock", "fsspec", "httpcore", "httpx"),
+    *("matplotlib", "PIL", "s3fs", "sentence_transformers", "urllib3"),
+)
+
 
 class _JsonLines(logging.Formatter):
     def __init__(self, role: str) -> None:
@@ -32,6 +38,13 @@ def configure_logging(role: str, level: str, log_format: str) -> None:
     logging.captureWarnings(True)
     for package in ("celeriac", "celeriac_api", "celeriac_cli", "celeriac_workers"):
         logging.getLogger(package).setLevel(level.upper())
+
+
+def show_models_logs(level: str) -> None:
+    """For a replica, where a model's own code may log under any name."""
+    logging.getLogger().setLevel(level.upper())
+    for library in _CHATTY:
+        logging.getLogger(library).setLevel(max(logging.WARNING, logging.getLogger().level))
 
 
 class Outage:

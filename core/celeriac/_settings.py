@@ -25,6 +25,7 @@ class Settings(BaseSettings):
     redis_url: str | None = Field(None, pattern=r"^rediss?://")
     database_url: str | None = None
     files_url: str | None = None
+    max_file_bytes: ByteSize = Field(ByteSize(2 * 2**30), gt=0)
     durability: Literal["process", "disk"] = "process"
 
     host: str = "127.0.0.1"

@@ -62,6 +62,10 @@ class UnknownJob(CeleriacError):
         super().__init__(f"No job has the id {job_id!r}.")
 
 
+class UnknownFile(CeleriacError):
+    code = "unknown_file"
+
+
 class RetryLater(CeleriacError):
     """The same request may succeed after `retry_after_s`."""
 
@@ -108,3 +112,7 @@ class JobFailed(CeleriacError):
 
     def __str__(self) -> str:
         return self.message
+
+
+class JobWarning(UserWarning):
+    """A job succeeded with one of its `warnings`, as when its input was cut."""

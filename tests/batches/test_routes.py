@@ -91,8 +91,7 @@ def test_a_refused_upload_is_explained_and_leaves_nothing(server, shared_stack):
     soon = {"expires_after[anchor]": "created_at", "expires_after[seconds]": "5"}
     refused = {
         "Send multipart/form-data": {"json": {}},
-        "'purpose': This field is required": {"files": {"file": file}},
-        "fine-tune is not supported": {"files": {"file": file}, "data": {"purpose": "fine-tune"}},
+        "'purpose' has up to 32": {"files": {"file": file}, "data": {"purpose": "a\0b"}},
         "'file': This field is required": {"files": {"data": file}, "data": purpose},
         "With curl, write @PATH": {"files": {"file": (None, "a.jsonl")}, "data": purpose},
         "more than one 'file'": {"files": [("file", file)] * 2, "data": purpose},
@@ -121,7 +120,7 @@ def begin_upload(server, length):
 
 
 def test_a_file_past_the_limit_is_refused_before_it_is_sent(server):
-    with begin_upload(server, 201 * 2**20) as connection:
+    with begin_upload(server, 2049 * 2**20) as connection:
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 

@@ -63,7 +63,7 @@ async def test_files_go_when_their_jobs_no_longer_need_them(queue):
     output = (await queue.producer.find(succeeded)).record.output_file
 
     async def left():
-        await delete_unused_files(queue.redis, files, history)
+        await delete_unused_files(queue.redis, files, database)
         return {name for _, name in files.list()}
 
     needed = {output, jobs[1].record.input_file, jobs[2].record.input_file, young}

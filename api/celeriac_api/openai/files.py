@@ -1,9 +1,8 @@
 """`/v1/files`. Content passes through in chunks, between the caller and the file store."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import re
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,28 +11,30 @@ from fastapi.responses import StreamingResponse
 
 from celeriac._openai import BadField
 from celeriac._openai.calls import Json, read_field
-from celeriac._openai.errors import NotFound, unsupported
-from celeriac._queue.files import UploadStore, Writer
-from celeriac._sql.files import File, new_file_id
+from celeriac._openai.errors import NotFound
+from celeriac._queue.files import job_of_file
+from celeriac._sql.files import File
 from celeriac._sql.pages import Paging
-from celeriac.errors import InvalidRequest, StoreUnavailable
+from celeriac.errors import InvalidRequest, StoreUnavailable, TooLarge
 from celeriac_api.access import caller_of
 from celeriac_api.answers import json_response
 from celeriac_api.gateway import gateway_of
 from celeriac_api.multipart import Form
 from celeriac_api.openai.described import route
 from celeriac_api.openai.lists import After, list_response
+from celeriac_api.uploads import file_form, file_store, receive
 
 router = APIRouter(tags=["OpenAI"])
 
-MAX_FILE_BYTES = 200 * 2**20
-_MAX_FILENAME_LENGTH = 255
+_MAX_BATCH_BYTES = 200 * 2**20
+_PURPOSE = r"^[\w-]{0,32}$"
+_USUAL_PURPOSE = "user_data"
 _FORM_SCHEMA = {
     "type": "object",
-    "required": ["file", "purpose"],
+    "required": ["file"],
     "properties": {
         "file": {"type": "string", "format": "binary"},
-        "purpose": {"type": "string", "enum": ["batch"]},
+        "purpose": {"type": "string", "pattern": _PURPOSE, "default": _USUAL_PURPOSE},
     },
 }
 
@@ -52,18 +53,11 @@ def _upload_route() -> Json:
 
 @router.post(**_upload_route())
 async def upload_file(request: Request) -> Response:
-    """Upload a file."""
-    gateway, owner, file_id = gateway_of(request), caller_of(request).name, new_file_id()
-    store, form = upload_store(request), Form(request, "file", MAX_FILE_BYTES)
-    async with _new_file(store, owner, file_id) as writer:
-        async for chunk in form.content():
-            await asyncio.to_thread(writer.write, chunk)
-        filename, purpose, keep_s = _filename(form), _purpose(form), _keep_s(form)
-        await asyncio.to_thread(writer.close)
-    now = time.time()
-    expires_at = now + (keep_s or gateway.settings.retention_s)
-    file = File(file_id, owner, filename, purpose, writer.size, now, expires_at)
-    await asyncio.to_thread(gateway.files.add, file)
+    """Upload a file, for a batch or for the input of jobs."""
+    form, retention_s = file_form(request, "file"), gateway_of(request).settings.retention_s
+    file = await receive(
+        request, form, lambda size: (_purpose(form, size), _keep_s(form) or retention_s)
+    )
     return json_response(_document(file))
 
 
@@ -73,7 +67,7 @@ async def list_files(
     after: After = "",
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
-    purpose: Annotated[str, Query(pattern=r"^[\w-]{0,32}$")] = "",
+    purpose: Annotated[str, Query(pattern=_PURPOSE)] = "",
 ) -> Response:
     """List the caller's files."""
     page, paging = gateway_of(request).files.page, Paging(limit, after, order == "desc")
@@ -90,64 +84,41 @@ async def get_file(request: Request) -> Response:
 @router.get(**route("/v1/files/{id}/content"))
 async def get_file_content(request: Request) -> Response:
     """Download a file."""
-    file, store = await find_file(request, request.path_params["id"]), upload_store(request)
+    file = await find_file(request, request.path_params["id"])
+    store, name = file_store(request).locate(file.id)
     # While an error can still be answered.
-    if await asyncio.to_thread(store.age_s, file.caller, file.id) is None:
+    if await asyncio.to_thread(store.age_s, file.caller, name) is None:
         raise StoreUnavailable("The file store that has the file")
     headers = {"Content-Length": str(file.size), "X-Content-Type-Options": "nosniff"}
-    content = store.read(file.caller, file.id)
+    content = store.read(file.caller, name)
     return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
 
 
 @router.delete(**route("/v1/files/{id}"))
 async def delete_file(request: Request) -> Response:
-    """Delete a file. A batch that reads it goes on."""
-    file, store = await find_file(request, request.path_params["id"]), upload_store(request)
+    """Delete a file. A batch or a job that needs it goes on."""
+    file = await find_file(request, request.path_params["id"])
+    if job_id := job_of_file(file.id):
+        raise InvalidRequest(f"The file is in the output of job {job_id}, and expires with it.")
+    store, name = file_store(request).locate(file.id)
     if await asyncio.to_thread(gateway_of(request).files.remove, file.id):
-        await asyncio.to_thread(store.delete, file.caller, file.id)
+        await asyncio.to_thread(store.delete, file.caller, name)
     return json_response({"id": file.id, "object": "file", "deleted": True})
 
 
 async def find_file(request: Request, file_id: str) -> File:
     """Another caller's file is unknown."""
-    files, scope = gateway_of(request).files, caller_of(request).scope
-    is_id = UploadStore.NAME.fullmatch(file_id)
-    if is_id and (file := await asyncio.to_thread(files.get, file_id, scope)):
+    if file := (await gateway_of(request).find_files(request, [file_id])).get(file_id):
         return file
     raise NotFound(f"No file has the id {file_id!r:.80}.")
 
 
-def upload_store(request: Request) -> UploadStore:
-    if store := gateway_of(request).uploads:
-        return store
-    raise InvalidRequest("Files are off, because this gateway has no CELERIAC_FILES_URL.")
-
-
-@asynccontextmanager
-async def _new_file(store: UploadStore, owner: str | None, name: str) -> AsyncIterator[Writer]:
-    writer = await asyncio.to_thread(store.create, owner, name)
-    try:
-        yield writer
-    except Exception:
-        with suppress(StoreUnavailable):
-            await asyncio.to_thread(writer.close)
-        await asyncio.to_thread(store.delete, owner, name)
-        raise
-
-
-def _filename(form: Form) -> str:
-    if form.filename is None:
-        raise BadField("file", "'file': This field is required.")
-    if len(form.filename) > _MAX_FILENAME_LENGTH or "\0" in form.filename:
-        raise BadField("file", f"A filename has up to {_MAX_FILENAME_LENGTH} characters, no NUL.")
-    return form.filename
-
-
-def _purpose(form: Form) -> str:
-    if not (purpose := form.fields.get("purpose")):
-        raise BadField("purpose", "'purpose': This field is required.")
-    if purpose != "batch":
-        raise unsupported("purpose", purpose, "Only batch is.")
+def _purpose(form: Form, size: int) -> str:
+    purpose = form.fields.get("purpose") or _USUAL_PURPOSE
+    if not re.fullmatch(_PURPOSE, purpose):
+        raise BadField("purpose", "'purpose' has up to 32 letters, digits, dashes or underscores.")
+    if purpose == "batch" and size > _MAX_BATCH_BYTES:
+        raise TooLarge(f"A batch's file is larger than the limit of {_MAX_BATCH_BYTES >> 20} MiB.")
     return purpose
 
 

@@ -6,7 +6,7 @@ from contextlib import aclosing, suppress
 
 from fastapi import APIRouter, Request, Response
 
-from celeriac._jobs import Ended, document
+from celeriac._jobs import Ended, Progress, document
 from celeriac._queue.event_log import START, Position
 from celeriac._queue.lookup import Live
 from celeriac.errors import InvalidRequest, StoreUnavailable, UnknownJob
@@ -28,7 +28,7 @@ _LAST_ID = "done"
     response_class=Response,
     responses={
         200: {
-            "description": "The events `queued`, `text`, `restart`, and last `done` with the job.",
+            "description": "The events `queued`, `text`, `progress`, `restart`, and last `done`.",
             "content": EVENT_STREAM,
         },
         204: {"description": "The reader has had the last event."},
@@ -42,7 +42,7 @@ _LAST_ID = "done"
     },
 )
 async def stream_job(request: Request) -> Response:
-    """Follow a job: its place in the queue, its text as it is generated, and its outcome."""
+    """Follow a job: its place in the queue, its text and progress, and its outcome."""
     gateway, last_id = gateway_of(request), request.headers.get("last-event-id", "")
     job = await gateway.get(request, request.path_params["id"])
     if last_id == _LAST_ID:
@@ -67,6 +67,8 @@ def _frame(event: Event) -> bytes:
             return sse.frame({"text": text}, "text", _event_id(end))
         case Queued():
             return sse.frame(event, "queued")
+        case Progress():
+            return sse.frame(event, "progress")
         case Restart():
             return sse.frame(event, "restart", _event_id(START))
         case Done(job):

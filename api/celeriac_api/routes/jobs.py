@@ -76,6 +76,7 @@ async def retry_job(request: Request) -> Response:
         )
     task, metadata = messages.decode(await _payload(gateway, old)), document(old).metadata
     submission = Submission(old.model, task.input, task.params, metadata=metadata, takes_file=True)
+    submission.from_stock = old.stock or old.from_stock
     return await job_response(gateway.producer, await gateway.submit(request, submission, 0), 202)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
@@ -19,8 +20,12 @@ _RETRY_S = 60
 def predict(
     model: Annotated[str, Argument(metavar="MODEL", help="The model's name.")],
     input: Annotated[
-        str, Argument(metavar="INPUT", help="JSON, or else plain text. - reads standard input.")
-    ],
+        str | None,
+        Argument(metavar="INPUT", help="JSON, or else plain text. - reads standard input."),
+    ] = None,
+    file: Annotated[
+        Path | None, Option(exists=True, dir_okay=False, help="Send this file as the input.")
+    ] = None,
     params: remote.Params = "{}",
     priority: Annotated[
         Literal["high", "normal", "low"], Option(help="Higher goes first.")
@@ -41,13 +46,15 @@ def predict(
 
     from celeriac._client.calls import output_of
     from celeriac._client.shared import new_stream
-    from celeriac_cli.commands.streaming import print_stream
+    from celeriac_cli.commands.streaming import print_stream, wait_showing_progress
 
     if stream and as_json:
         raise BadParameter(
             "It prints plain text, so it can't go with --json.", param_hint="--stream"
         )
-    value, job_params = _read_input(input), remote.read_params(params)
+    if (input is None) == (file is None):
+        raise BadParameter("Give either INPUT or --file.", param_hint="INPUT")
+    value, job_params = file if input is None else _read_input(input), remote.read_params(params)
 
     async def run(calls: "Calls") -> "Job":
         await remote.check_model(calls, model)
@@ -60,7 +67,7 @@ def predict(
             model, value, job_params, priority, deadline_s, timeout_s=timeout_s
         )
         try:
-            return await calls.wait(job, timeout_s)
+            return await wait_showing_progress(calls, job, timeout_s)
         except asyncio.CancelledError:
             with suppress(CeleriacError):
                 left = await remote.ask(calls, "POST", f"/v1/jobs/{job.id}/cancel")

@@ -1,10 +1,13 @@
 """The client for asyncio."""
 
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
+from contextlib import aclosing
+from pathlib import Path
 from typing import Any, Self
 
-from celeriac._client.calls import Calls, Params, output_of
-from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapper, new_stream
+from celeriac._client.calls import Calls, Params, warned_output
+from celeriac._client.files import FileReference
+from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapped, mapper, new_stream
 from celeriac._client.stream import OnQueued, Stream
 from celeriac._client.window import in_order
 from celeriac._jobs import Priority
@@ -14,7 +17,7 @@ class AsyncJob(JobView):
     """`Job`, for asyncio."""
 
     async def result(self, timeout_s: float | None = None) -> Any:
-        return await self._result(timeout_s)
+        return warned_output(await self._wait(timeout_s))
 
     def stream(
         self, timeout_s: float | None = None, *, on_queued: OnQueued = None
@@ -55,7 +58,7 @@ class AsyncClient:
         deadline_s: float | None = None,
         timeout_s: float | None = None,
     ) -> Any:
-        return output_of(
+        return warned_output(
             await self._calls.run(model, input, params, priority, deadline_s, timeout_s)
         )
 
@@ -93,6 +96,12 @@ class AsyncClient:
     async def job(self, job_id: str) -> AsyncJob:
         return AsyncJob(self._calls, await self._calls.get(job_id))
 
+    async def upload(self, path: str | Path) -> FileReference:
+        return await self._calls.upload(Path(path))
+
+    async def download(self, file: FileReference | str, path: str | Path) -> Path:
+        return await self._calls.download(file, Path(path))
+
     def map(
         self,
         model: str,
@@ -104,7 +113,13 @@ class AsyncClient:
         return_exceptions: bool = False,
     ) -> AsyncGenerator[Any, None]:
         predict = mapper(self._calls, model, inputs, params, priority, return_exceptions)
-        return in_order(predict, inputs, concurrency)
+        return _outputs(in_order(predict, inputs, concurrency))
+
+
+async def _outputs(results: AsyncGenerator[Any, None]) -> AsyncGenerator[Any, None]:
+    async with aclosing(results):
+        async for result in results:
+            yield mapped(result)
 
 
 async def _texts(stream: Stream, on_queued: OnQueued) -> AsyncGenerator[str, None]:

@@ -8,11 +8,13 @@ import weakref
 from collections import deque
 from collections.abc import Coroutine, Generator, Iterable, Mapping
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from celeriac._client.calls import Calls, Params, output_of
+from celeriac._client.calls import Calls, Params, warned_output
 from celeriac._client.connection import Connection
-from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapper, new_stream
+from celeriac._client.files import FileReference
+from celeriac._client.shared import CONCURRENCY, RETRY_S, JobView, mapped, mapper, new_stream
 from celeriac._client.stream import CANCEL_S, OnQueued, Stream
 from celeriac._client.window import is_due, limited
 from celeriac._jobs import Priority
@@ -25,7 +27,7 @@ class Job(JobView):
 
     def result(self, timeout_s: float | None = None) -> Any:
         """Wait for the output. Raises `JobFailed`, or `WaitTimeout` while the job goes on."""
-        return _run(self._calls, self._result(timeout_s))
+        return warned_output(_run(self._calls, self._wait(timeout_s)))
 
     def stream(
         self, timeout_s: float | None = None, *, on_queued: OnQueued = None
@@ -76,13 +78,13 @@ class Client:
         deadline_s: float | None = None,
         timeout_s: float | None = None,
     ) -> Any:
-        """Run one job and give its output.
+        """Run one job and give its output. A `Path` anywhere in the input is sent as a file.
 
         The gateway refuses or expires a job that would miss `deadline_s`. `timeout_s` only ends
         this call, with `WaitTimeout`.
         """
         work = self._calls.run(model, input, params, priority, deadline_s, timeout_s)
-        return output_of(_run(self._calls, work))
+        return warned_output(_run(self._calls, work))
 
     def stream(
         self,
@@ -124,6 +126,14 @@ class Client:
         """Look a job up by its id."""
         return Job(self._calls, _run(self._calls, self._calls.get(job_id)))
 
+    def upload(self, path: str | Path) -> FileReference:
+        """Send a file once, for many jobs. Gives the `{"$file": ID}` to put in their inputs."""
+        return _run(self._calls, self._calls.upload(Path(path)))
+
+    def download(self, file: FileReference | str, path: str | Path) -> Path:
+        """Save a `{"$file": ID}` of an output, or any file by its id, as `path`."""
+        return _run(self._calls, self._calls.download(file, Path(path)))
+
     def map(
         self,
         model: str,
@@ -146,9 +156,9 @@ class Client:
             for input in inputs:
                 pending.append(_start(self._calls, start(input)))
                 while is_due(pending, concurrency):
-                    yield _result(pending.popleft())
+                    yield mapped(_result(pending.popleft()))
             while pending:
-                yield _result(pending.popleft())
+                yield mapped(_result(pending.popleft()))
         finally:
             # Last first, or the slots that are freed would let waiting inputs out.
             for future in reversed(pending):

@@ -3,21 +3,29 @@
 import asyncio
 import math
 import re
+import sys
 import time
+import traceback
 import uuid
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
+
+import msgspec
 
 from celeriac import _values as values
 from celeriac._client.connection import Connection
 from celeriac._client.errors import GatewayUnreachable, WaitTimeout
+from celeriac._client.files import FileReference, Placeholders, download, upload
 from celeriac._client.retries import RetryPolicy
 from celeriac._jobs import Job, Priority
 from celeriac.errors import (
     InvalidRequest,
     JobFailed,
+    JobWarning,
     StoreUnavailable,
     UnknownJob,
     UnknownModel,
@@ -28,14 +36,27 @@ Params = Mapping[str, Any] | None
 # Under the 30 s after which many proxies cut a silent request.
 _LONG_POLL_S = 25
 _SHORTEST_POLL_S = 0.1
+_MEANINGS = {
+    "input_truncated": "The input was too long for the model, which read only a part of it."
+}
 _SEGMENT = re.compile(r"(?!\.\.?$)[!-.0-~]{1,128}")
+
+
+class Body(NamedTuple):
+    """A job as JSON, whose files have yet to be uploaded."""
+
+    text: bytes
+    files: Placeholders
+
+    async def complete(self, connection: Connection, policy: RetryPolicy) -> bytes:
+        return await self.files.fill_in(self.text, connection, policy) if self.files else self.text
 
 
 class Post(NamedTuple):
     """A request that queues a job. Its key makes it safe to send again when the answer was lost."""
 
     path: str
-    body: bytes
+    body: Body
     headers: dict[str, str]
 
 
@@ -100,6 +121,12 @@ class Calls:
         path = job_path(job_id) + "/cancel"
         return await self.connection.request("POST", path, Job, self.policy)
 
+    async def upload(self, path: Path) -> FileReference:
+        return values.file_reference(await upload(self.connection, self.policy, path, {}))
+
+    async def download(self, file: FileReference | str, path: Path) -> Path:
+        return await download(self.connection, self.policy, file, path)
+
     def policy_for(self, timeout_s: float | None, deadline_s: float | None = None) -> RetryPolicy:
         until = math.inf if timeout_s is None else time.monotonic() + timeout_s
         policy = replace(self.policy, until=until)
@@ -110,11 +137,12 @@ class Calls:
         return replace(policy, retry_s=min(policy.retry_s, deadline_s), refusals="raise")
 
     async def _post(
-        self, model: str, body: bytes, key: str | None, policy: RetryPolicy, wait_s: float
+        self, model: str, body: Body, key: str | None, policy: RetryPolicy, wait_s: float
     ) -> Job:
         path, _, headers = _post_to(model, "predict" if wait_s else "jobs", body, key)
+        text = await body.complete(self.connection, policy)
         return await self.connection.request(
-            "POST", path, Job, policy, body=body, headers=headers, wait_s=wait_s
+            "POST", path, Job, policy, body=text, headers=headers, wait_s=wait_s
         )
 
     async def _follow(self, job: Job, policy: RetryPolicy) -> Job:
@@ -146,6 +174,24 @@ def output_of(job: Job) -> Any:
     return values.decode(job.output)
 
 
+def warned_output(job: Job) -> Any:
+    """For a caller that gets only the output, and so can't see the job's warnings."""
+    warn_of(job)
+    return output_of(job)
+
+
+def warn_of(job: Job) -> None:
+    """Call it on the caller's thread. Python shows a warning once for each line that meets it."""
+    for warning in job.warnings:
+        frames = enumerate(traceback.walk_stack(sys._getframe()), 1)
+        level = next(
+            (n for n, (frame, _) in frames if frame.f_globals.get("__package__") != __package__), 1
+        )
+        meaning = _MEANINGS.get(warning, "")
+        message = f"A job of {job.model} has the warning {warning}. {meaning}".strip()
+        warnings.warn(message, JobWarning, stacklevel=level)
+
+
 def model_path(model: str) -> str:
     if not _SEGMENT.fullmatch(model):
         raise UnknownModel(model)
@@ -164,7 +210,7 @@ def streamed_post(
     return _post_to(model, "jobs", _body(input, params, priority, deadline_s, stream=True), None)
 
 
-def _post_to(model: str, route: str, body: bytes, key: str | None) -> Post:
+def _post_to(model: str, route: str, body: Body, key: str | None) -> Post:
     if key is not None and not re.fullmatch(r"[ -~]+", key):
         raise InvalidRequest("An idempotency key must be printable ASCII, and not empty.")
     return Post(f"{model_path(model)}/{route}", body, {"Idempotency-Key": key or uuid.uuid4().hex})
@@ -178,9 +224,8 @@ def _body(
     webhook: str | None = None,
     metadata: Mapping[str, Any] | None = None,
     stream: bool = False,
-) -> bytes:
-    request = {
-        "input": input,
+) -> Body:
+    request: dict[str, Any] = {
         "params": dict(params or {}),
         "priority": priority,
         "deadline_s": deadline_s,
@@ -191,7 +236,9 @@ def _body(
     if stream:
         request["stream"] = True
     try:
-        return values.encode(request)
+        files = Placeholders()
+        request["input"] = msgspec.Raw(values.encode(input, files.convert))
+        return Body(values.encode(request), files)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"The job can't be written as JSON: {error}") from None
 

@@ -22,6 +22,7 @@ from celeriac._jobs import Job
 from celeriac.errors import CeleriacError, ConfigError
 
 T = TypeVar("T")
+Body = bytes | aiohttp.Payload | None
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
 _CONNECT_S = 5
@@ -62,16 +63,37 @@ class Connection:
 
         async def send(left_s: float) -> T:
             held_s = min(wait_s, left_s)
-            url = f"{self.url}{path}?wait_s={held_s:.3f}" if wait_s else self.url + path
-            timeout = aiohttp.ClientTimeout(
-                total=min(held_s + _ANSWER_S, left_s + _LAST_ANSWER_S), sock_connect=_CONNECT_S
+            target = f"{path}?wait_s={held_s:.3f}" if wait_s else path
+            return await self.ask(
+                method, target, answer, left_s, held_s, query=query, body=body, headers=headers
             )
-            with self.network_errors():
-                async with await self._send(method, url, query, body, headers, timeout) as response:
-                    content = await response.read()
-            return read_answer(answer, self.url, response.status, response.headers, content)
 
         return await self.retrying(policy, send)
+
+    async def ask(
+        self,
+        method: str,
+        path: str,
+        answer: type[T],
+        left_s: float,
+        extra_s: float,
+        *,
+        query: Mapping[str, str] | None = None,
+        body: Body = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> T:
+        """One try of a request that may take `extra_s` longer than most."""
+        url, total_s = self.url + path, min(extra_s + _ANSWER_S, left_s + _LAST_ANSWER_S)
+        timeout = aiohttp.ClientTimeout(total=total_s, sock_connect=_CONNECT_S)
+        with self.network_errors():
+            async with await self._send(method, url, query, body, headers, timeout) as response:
+                content = await response.read()
+        return read_answer(answer, self.url, response.status, response.headers, content)
+
+    async def open(self, path: str) -> aiohttp.ClientResponse:
+        """Gives the answer to a GET, whose body is still to be read. Use it in `network_errors`."""
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=_ANSWER_S)
+        return await self._send("GET", self.url + path, None, None, None, timeout)
 
     async def open_events(
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str], left_s: float
@@ -124,7 +146,7 @@ class Connection:
         method: str,
         url: str,
         query: Mapping[str, str] | None,
-        body: bytes | None,
+        body: Body,
         headers: Mapping[str, str] | None,
         timeout: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:

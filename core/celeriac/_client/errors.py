@@ -47,11 +47,23 @@ class _Problem(msgspec.Struct):
     eta_s: float | None = None
 
 
+class _OpenAIError(msgspec.Struct):
+    code: str
+    message: str
+
+
+class _OpenAIEnvelope(msgspec.Struct):
+    """How `/v1/files` answers with an error."""
+
+    error: _OpenAIError
+
+
 _CLASS_OF = {
     kind.code: kind
     for kind in vars(errors).values()
     if isinstance(kind, type) and issubclass(kind, CeleriacError) and "code" in vars(kind)
 }
+_CODE_OF_OPENAI = {"invalid_api_key": "unauthorized", "not_found": "unknown_file"}
 _COME_BACK = {429, 502, 503, 504}
 
 
@@ -60,7 +72,7 @@ def read_answer(kind: type[T], url: str, status: int, headers: Mapping[str, str]
     try:
         if status in (200, 202):
             return msgspec.json.decode(body, type=kind)
-        problem = msgspec.json.decode(body, type=_Problem)
+        problem = _problem(body)
     except ValueError:
         raise _foreign(url, status, _retry_after_s(headers)) from None
     if isinstance(problem.job, kind):
@@ -68,6 +80,14 @@ def read_answer(kind: type[T], url: str, status: int, headers: Mapping[str, str]
     if problem.code == "not_found":
         raise UnexpectedAnswer(f"The gateway has no such route under {url}. Check the URL's path.")
     raise _ours(problem, status, _retry_after_s(headers))
+
+
+def _problem(body: bytes) -> _Problem:
+    try:
+        return msgspec.json.decode(body, type=_Problem)
+    except msgspec.ValidationError:
+        error = msgspec.json.decode(body, type=_OpenAIEnvelope).error
+        return _Problem(_CODE_OF_OPENAI.get(error.code, error.code), error.message)
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float:

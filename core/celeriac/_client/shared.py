@@ -5,9 +5,9 @@ from datetime import datetime
 from typing import Any
 
 from celeriac import _values as values
-from celeriac._client.calls import Calls, Params, output_of, streamed_post
+from celeriac._client.calls import Calls, Params, output_of, streamed_post, warned_output
 from celeriac._client.stream import Stream
-from celeriac._jobs import Job, JobError, Priority, Status, Timings, Usage
+from celeriac._jobs import Job, JobError, Priority, Progress, Status, Step, Timings, Usage
 from celeriac.errors import InvalidInput, InvalidRequest, JobFailed, TooLarge
 
 RETRY_S = 30
@@ -36,6 +36,7 @@ class JobView:
     usage: Usage | None
     caller: str | None
     metadata: dict[str, Any] | None
+    progress: Progress | None
 
     def __init__(self, calls: Calls, document: Job) -> None:
         self._calls = calls
@@ -49,13 +50,18 @@ class JobView:
         """None unless the job has succeeded."""
         return values.decode(self._document.output)
 
+    @property
+    def steps(self) -> list[Step]:
+        """The jobs that a pipeline's run has called for so far."""
+        return self._document.steps or []
+
     def _see(self, document: Job) -> None:
         self._document = document
         vars(self).update({name: getattr(document, name) for name in JobView.__annotations__})
 
-    async def _result(self, timeout_s: float | None) -> Any:
+    async def _wait(self, timeout_s: float | None) -> Job:
         self._see(await self._calls.wait(self._document, timeout_s))
-        return output_of(self._document)
+        return self._document
 
     def _stream(self, timeout_s: float | None) -> Stream:
         return Stream(self._calls.connection, self._calls.policy_for(timeout_s), self.id, self._see)
@@ -85,16 +91,21 @@ def new_stream(
 def mapper(
     calls: Calls, model: str, inputs: object, params: Params, priority: Priority, keep_errors: bool
 ) -> Callable[[Any], Awaitable[Any]]:
-    """The call that `map` makes for each of `inputs`."""
+    """The call that `map` makes for each of `inputs`. `mapped` takes what it gives."""
     if isinstance(inputs, str | bytes | dict):
         raise TypeError(f"map takes many inputs, and this is one {type(inputs).__name__}")
 
     async def predict(input: Any) -> Any:
         try:
-            return output_of(await calls.run_in_bulk(model, input, params, priority))
+            job = await calls.run_in_bulk(model, input, params, priority)
+            return output_of(job) if job.error else job
         except (JobFailed, *INPUT_FAULTS) as error:
             if keep_errors:
                 return error
             raise
 
     return predict
+
+
+def mapped(result: Job | Exception) -> Any:
+    return warned_output(result) if isinstance(result, Job) else result

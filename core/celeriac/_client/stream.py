@@ -9,7 +9,7 @@ from contextlib import suppress
 import aiohttp
 import msgspec
 
-from celeriac._client.calls import Post, job_path, output_of
+from celeriac._client.calls import Post, job_path, output_of, warn_of
 from celeriac._client.connection import Connection
 from celeriac._client.errors import (
     GatewayUnreachable,
@@ -19,7 +19,7 @@ from celeriac._client.errors import (
 )
 from celeriac._client.retries import RetryPolicy
 from celeriac._client.sse import EventParser, RawEvent
-from celeriac._jobs import Job
+from celeriac._jobs import Job, Progress
 from celeriac.errors import CeleriacError, StoreUnavailable
 
 OnQueued = Callable[[int | None, float | None], object] | None
@@ -42,10 +42,11 @@ class Restart(msgspec.Struct):
     attempt: int
 
 
-Event = Queued | Text | Restart | Job
+Event = Queued | Text | Progress | Restart | Job
 _TYPE_OF: dict[bytes, type[Event]] = {
     b"queued": Queued,
     b"text": Text,
+    b"progress": Progress,
     b"restart": Restart,
     b"done": Job,
 }
@@ -64,6 +65,7 @@ class Stream:
         self._on_done = on_done
         self.job_id = job if isinstance(job, str) else None
         self._post = job if isinstance(job, Post) else None
+        self._body = b""
         self._connection = connection
         self._policy = policy
         self._response: aiohttp.ClientResponse | None = None
@@ -92,6 +94,8 @@ class Stream:
             on_queued(event.position, event.eta_s)
         elif isinstance(event, Job) and event.error:
             output_of(event)
+        elif isinstance(event, Job):
+            warn_of(event)
         elif isinstance(event, Restart):
             message = f"Job {self.job_id} began its text again, so the text so far is void."
             raise self._handed_over(StreamRestarted(message))
@@ -108,6 +112,8 @@ class Stream:
         self._connection.on_close.discard(self.close)
 
     async def _receive(self) -> None:
+        if self._post and not self._body:
+            self._body = await self._post.body.complete(self._connection, self._policy)
         try:
             # Each call gets its own time for retries, as anything that arrives ends an outage.
             await self._connection.retrying(self._policy, self._receive_once)
@@ -139,8 +145,8 @@ class Stream:
     async def _open(self, left_s: float) -> aiohttp.ClientResponse:
         self._parser = EventParser()
         if self.job_id is None and self._post:
-            path, body, headers = self._post
-            response = await self._connection.open_events("POST", path, body, headers, left_s)
+            path, _, headers = self._post
+            response = await self._connection.open_events("POST", path, self._body, headers, left_s)
             self.job_id = response.headers.get("Location", "").rpartition("/")[2]
             # An async generator that was left with `break` is closed later than its client.
             self._connection.on_close.add(self.close)

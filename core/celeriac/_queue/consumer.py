@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from celeriac import _messages as messages
-from celeriac._jobs import JobError, Record
+from celeriac._jobs import JobError, Progress, Record
 from celeriac._logs import Outage
 from celeriac._queue import keys, lookup
 from celeriac._queue.connection import PART_BYTES, Command, Connection
@@ -67,6 +67,15 @@ class _Log(msgspec.Struct):
     events: list[str]
 
 
+class _Report(msgspec.Struct):
+    """A job's progress, as JSON."""
+
+    id: str
+    token: str
+    reply_to: str | None
+    progress: str
+
+
 class Consumer:
     def __init__(self, replica: str, redis: Connection, files: FileStore | None = None) -> None:
         self.running: dict[str, Claimed] = {}
@@ -78,14 +87,15 @@ class Consumer:
         self._epoch = 0
         self._unsettled: deque[tuple[Settlement, bytes, int]] = deque()
         self._logs: dict[str, _Log] = {}
+        self._reports: dict[str, _Report] = {}
         self._dropped: list[str] = []
         self._is_settling = self._must_recover = False
         self._busy_since: dict[str, float] = {}
 
     @property
     def unsettled(self) -> int:
-        """The outcomes and logs that Redis doesn't have yet."""
-        return len(self._unsettled) + len(self._logs)
+        """The outcomes, logs and reports of progress that Redis doesn't have yet."""
+        return len(self._unsettled) + len(self._logs) + len(self._reports)
 
     def log(self, job_id: str, event: Any) -> None:
         """Add to a streamed job's log with the next round trip, if the lease still holds."""
@@ -95,6 +105,12 @@ class Consumer:
             self._logs[job_id] = _Log(job_id, job.token, job.record.reply_to, job.logged, [])
         self._logs[job_id].events.append(msgspec.json.encode(event).decode())
         job.logged += 1
+
+    def report(self, job_id: str, progress: Progress) -> None:
+        """Set a job's progress with the next round trip, if the lease still holds."""
+        if (job := self.running.get(job_id)) and progress != job.record.progress:
+            job.record.progress, text = progress, msgspec.json.encode(progress).decode()
+            self._reports[job_id] = _Report(job_id, job.token, job.record.reply_to, text)
 
     def finish(self, job_id: str, outcome: Outcome, ttl_s: float | None = None) -> None:
         """Have the next round trip settle a job. With `ttl_s`, a success stays out of history."""
@@ -125,11 +141,13 @@ class Consumer:
         nested_room: int = 0,
         others: Sequence[str] = (),
         wait_s: float = 0,
+        is_in_call: bool = False,
     ) -> Claim:
         """Settle what has ended, then claim up to `room` jobs of `model` to join `holding` others.
 
         Up to `nested_room` runs that other pipelines wait for are claimed beyond that. With
         `wait_s`, it first waits that long for work of `model` or of `others`, and settles nothing.
+        Jobs that have ended elsewhere still count as running while the replica `is_in_call`.
         """
         wait = ("BLPOP", *(keys.WAKEUP + m for m in (*others, model)), wait_s) if wait_s else ()
         asked = {
@@ -137,6 +155,7 @@ class Consumer:
             "room": room,
             "holding": holding,
             "nested_room": nested_room or None,
+            "is_in_call": is_in_call or None,
         }
 
         async def attempt() -> Claim:
@@ -214,7 +233,7 @@ class Consumer:
             if jobs[-1].upload is None:
                 raise _no_room()
             entries[-1], are_large = b"", False
-        logs = list(self._logs.values())
+        logs, reports = list(self._logs.values()), list(self._reports.values())
         sent = [len(each.events) for each in logs]
         reply = await redis.script(
             "exchange",
@@ -222,6 +241,7 @@ class Consumer:
             replica=self._replica,
             jobs=jobs,
             logs=logs or None,
+            reports=reports or None,
             are_large=are_large or None,
             busy=self._busy_sample(jobs[0].model) if jobs else None,
             **claim,
@@ -230,6 +250,9 @@ class Consumer:
             raise _no_room()
         for _ in range(count):
             self._unsettled.popleft()
+        for report in reports:
+            if self._reports.get(report.id) is report:
+                del self._reports[report.id]
         for each, appended in zip(logs, sent, strict=True):
             each.offset, each.events = each.offset + appended, each.events[appended:]
             if not each.events:
@@ -309,12 +332,13 @@ class Consumer:
                 record.output_file = self._files.write(record.caller, record.id, [outcome.output])
                 record.output_size = len(outcome.output)
                 return replace(outcome, output=msgspec.json.encode({"$file": record.output_file}))
-        if len(outcome.output) <= _MAX_ENTRY_BYTES:
+        if len(outcome.output) + len(outcome.tagged_output) <= _MAX_ENTRY_BYTES:
             return outcome
         message = (
             f"The output is over {_MAX_ENTRY_BYTES >> 20} MiB, and has no file store to go to."
         )
-        return replace(outcome, status="failed", error=JobError("model_error", message))
+        error = JobError("model_error", message)
+        return replace(outcome, status="failed", error=error, tagged_output=b"")
 
 
 def _no_room() -> StoreUnavailable:

@@ -15,6 +15,7 @@ from celeriac._queue.lookup import Found, Live
 
 # The most entries that a reader holds. One that falls further behind reads the rest from Redis.
 PAGE = 128
+_NEW_PROGRESS = b"0%"
 
 
 class Position(NamedTuple):
@@ -39,6 +40,8 @@ class Entry(msgspec.Struct, omit_defaults=True):
     end: Position = START
     claim: str | None = None
     model_version: str | None = None
+    is_emitted: bool = False
+    """A model's own code wrote the log, and so it continues no earlier one."""
 
 
 _decode = msgspec.json.Decoder(Entry).decode
@@ -56,18 +59,26 @@ class LogReader:
         self._find = find
         self._published: deque[bytes] = deque()
         self._arrived = asyncio.Event()
+        self._header = Entry()
+        self._is_replaced = False
         self.rewind()
 
     @property
     def is_at_end(self) -> bool:
         return not (isinstance(self.job, Live) or self._is_behind)
 
+    def voids(self, seen: Position) -> bool:
+        """Whether a reader's text is from an earlier run of a model's own code. Says so once."""
+        is_replaced, self._is_replaced = self._is_replaced, False
+        is_shorter = self.is_at_end and self._end.length < seen.length
+        return self._header.is_emitted and seen != START and (is_replaced or is_shorter)
+
     def rewind(self) -> None:
         self._count, self._end, self._is_behind = 0, START, True
 
     def on_message(self, message: bytes) -> None:
-        """Takes an entry with its number, the outcome, or nothing if messages may be missing."""
-        if message and len(self._published) < PAGE:
+        """Takes an entry with its number, or the outcome. Other news has the job read again."""
+        if message not in (b"", _NEW_PROGRESS) and len(self._published) < PAGE:
             self._published.append(message)
         else:
             self._is_behind = True
@@ -95,9 +106,10 @@ class LogReader:
                 self.job = decode_entry(message)
             elif int(number) == self._count and self._follows(entry := _decode(rest)):
                 pieces.append(self._take(entry))
-            else:
-                # An earlier number has come with a page already, unless it begins a new log.
-                self._is_behind = not 0 < int(number) < self._count
+            elif int(number) == 0:  # It begins a new log.
+                self.rewind()
+            else:  # An earlier number has come with a page already.
+                self._is_behind = int(number) >= self._count
         return pieces
 
     async def _read_page(self) -> list[tuple[Position, str]]:
@@ -124,5 +136,8 @@ class LogReader:
         return self._end.after(entry.text) == entry.end
 
     def _take(self, entry: Entry) -> tuple[Position, str]:
+        if self._count == 0:
+            self._is_replaced |= self._header.claim not in (None, entry.claim)
+            self._header = entry
         start, self._end, self._count = self._end, entry.end, self._count + 1
         return start, entry.text

@@ -1,24 +1,29 @@
-"""The file store: a folder or an S3 prefix, for what is too large for Redis.
+"""The file store: a folder or an S3 prefix, for files and for what is too large for Redis.
 
 A file lies under its owner, the name of an API key. A job's file has a name that starts with the
 job's id, and the keeper deletes it once no job refers to it. An upload has its own id for a name.
+Callers know a job's file by an id too, which is its name after "file-".
 """
 
+import hashlib
 import os
 import re
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
+from celeriac._jobs import JobFile
 from celeriac.errors import ConfigError, StoreUnavailable
 
 MAX_OUTPUT_IN_REDIS_BYTES = 16 * 2**20
 """High, because a Celery client can read only what is in Redis."""
 
 _READ_BYTES = 2**20
+_ID_PREFIX = "file-"
 _ANONYMOUS = "-"  # No key's name starts so.
 _PART_BYTES = 8 * 2**20  # S3 takes up to 10,000 parts, and each is held in memory.
 
@@ -30,6 +35,7 @@ class FileStore:
     _FOLDER = "jobs"
 
     def __init__(self, url: str) -> None:
+        self._url = url
         self._is_local = not url.startswith("s3://")
         self._root = url.removeprefix("s3://").rstrip("/")
 
@@ -42,16 +48,41 @@ class FileStore:
 
     def write(self, owner: str | None, job_id: str, chunks: Iterable[bytes]) -> str:
         """Gives the file's name. It is new each time, so a late writer can't change a result."""
-        name = f"{job_id}.{secrets.token_hex(8)}"
+        name = _new_name(job_id)
         self.create(owner, name).write_all(chunks)
         return name
+
+    def add(self, owner: str | None, file_id: str, source: Path) -> JobFile:
+        """Copy a local file in, under a `new_job_file_id`. An OSError is about `source`."""
+        if not job_of_file(file_id):  # A Celery client may choose its task's id.
+            raise ConfigError("Only a job whose id is a UUID can have files.")
+        with source.open("rb") as file:
+            writer = self.create(owner, file_id.removeprefix(_ID_PREFIX))
+            writer.write_all(iter(lambda: file.read(_READ_BYTES), b""))
+        filename = source.name.encode(errors="replace").decode()
+        return JobFile(file_id, owner, filename, writer.size, writer.digest)
+
+    def locate(self, file_id: str) -> tuple["FileStore", str]:
+        """The store that an id belongs to, and its name there. No other text becomes a path."""
+        if UploadStore.NAME.fullmatch(file_id):
+            return self._uploads, file_id
+        if job_of_file(file_id):
+            return self, file_id.removeprefix(_ID_PREFIX)
+        raise FileNotFoundError
+
+    def local_path(self, owner: str | None, name: str) -> Path | None:
+        """None on S3."""
+        if not self._is_local:
+            return None
+        with _reaching_store():
+            return Path(self._path(owner, name)).resolve(strict=True)
 
     def create(self, owner: str | None, name: str) -> "Writer":
         with _reaching_store(missing_is_outage=True):
             file = self._storage.open(self._path(owner, name), "wb", block_size=_PART_BYTES)
         return Writer(file, self._is_local)
 
-    def read(self, owner: str | None, name: str) -> Iterator[bytes]:
+    def read(self, owner: str | None, name: str) -> Generator[bytes, None, None]:
         with (
             _reaching_store(),
             self._storage.open(self._path(owner, name), block_size=4 * _READ_BYTES) as file,
@@ -84,6 +115,10 @@ class FileStore:
             if self.NAME.fullmatch(name)
         ]
 
+    @cached_property
+    def _uploads(self) -> "UploadStore":
+        return UploadStore(self._url)
+
     def _path(self, owner: str | None, name: str) -> str:
         return f"{self._root}/{self._FOLDER}/{owner or _ANONYMOUS}/{name}"
 
@@ -115,10 +150,16 @@ class Writer:
         self.size = 0
         self._file = file
         self._is_local = is_local
+        self._hash = hashlib.sha256()
+
+    @property
+    def digest(self) -> str:
+        return self._hash.hexdigest()[:32]
 
     def write(self, chunk: bytes) -> None:
         with _reaching_store(missing_is_outage=True):
             self._file.write(chunk)
+        self._hash.update(chunk)
         self.size += len(chunk)
 
     def close(self) -> None:
@@ -126,6 +167,9 @@ class Writer:
             if self._is_local:
                 self._file.flush()
                 os.fsync(self._file.fileno())
+                # Models get a link to it, and other jobs may need it as it is.
+                with suppress(OSError):  # Some network file systems have no modes.
+                    os.fchmod(self._file.fileno(), os.fstat(self._file.fileno()).st_mode & 0o444)
 
     def write_all(self, chunks: Iterable[bytes]) -> None:
         with closing(self):
@@ -135,6 +179,24 @@ class Writer:
 
 def job_of(name: str) -> str:
     return name.partition(".")[0]
+
+
+def file_id_of(name: str) -> str:
+    return _ID_PREFIX + name
+
+
+def new_job_file_id(job_id: str) -> str:
+    return file_id_of(_new_name(job_id))
+
+
+def job_of_file(file_id: str) -> str | None:
+    """The job that made a file. None for an upload's id, and for what is no id."""
+    prefix, name = file_id[: len(_ID_PREFIX)], file_id[len(_ID_PREFIX) :]
+    return job_of(name) if prefix == _ID_PREFIX and FileStore.NAME.fullmatch(name) else None
+
+
+def _new_name(job_id: str) -> str:
+    return f"{job_id}.{secrets.token_hex(8)}"
 
 
 @contextmanager

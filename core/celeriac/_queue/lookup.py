@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from celeriac._eta import Backlog
-from celeriac._jobs import Ended, Record, StepRecord, decode_entry, outline
+from celeriac._jobs import Ended, Progress, Record, StepRecord, decode_entry, outline
 from celeriac._queue.connection import PART_BYTES, Connection
 from celeriac._queue.settlements import (
     ABANDONED,
@@ -55,6 +55,7 @@ Found = Live | Ended | None
 
 _decode_record = msgspec.msgpack.Decoder(Record).decode
 _decode_place = msgspec.msgpack.Decoder(Place).decode
+_decode_progress = msgspec.json.Decoder(Progress).decode
 _decode_step = msgspec.json.Decoder(StepRecord).decode
 
 
@@ -166,8 +167,9 @@ async def _found(redis: Connection, item: Any) -> Found:
     if not isinstance(item, list) or len(item) == 1:
         entry = await redis.download(item[0]) if isinstance(item, list) else item
         return decode_entry(entry) if entry else None
-    packed, token, place, steps = item
+    packed, token, place, steps, progress = item
     job = Live(live_record(packed, token), _decode_place(place), round(redis.now(), 6))
+    job.record.progress = _decode_progress(progress) if progress else None
     if steps:
         live = [
             Query(step_id.decode(), is_step=True) for step_id, ended in pairs(steps) if not ended

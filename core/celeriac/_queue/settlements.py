@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from celeriac._jobs import JobError, Record, StepRecord, Usage, outline
+from celeriac._jobs import JobError, JobFile, Record, StepRecord, Usage, outline
 
 SMALL_ENTRY_BYTES = 2048
 
@@ -30,6 +30,10 @@ class Outcome:
     """Only for a pipeline's run."""
     until_at: float | None = None
     """When a deferred job is due."""
+    files: Sequence[JobFile] = ()
+    """Those that the output refers to."""
+    tagged_output: bytes = b""
+    """The output as a Celery client reads it, if that differs."""
 
 
 CANCELED = Outcome("canceled", JobError("canceled", "The job was canceled."))
@@ -52,6 +56,7 @@ class Settlement(msgspec.Struct, omit_defaults=True):
     stored: bool = False
     webhook: bool = False
     streamed: bool = False
+    has_progress: bool = False
     continues: bool = False
     """Whether a Celery canvas may go on from it."""
     deadline_level: int | None = None
@@ -77,6 +82,7 @@ class _Entry(msgspec.Struct):
     date_done: datetime
     task_id: str
     celeriac: Record | msgspec.UnsetType
+    output: msgspec.Raw | msgspec.UnsetType = msgspec.UNSET
 
 
 def finished(
@@ -89,6 +95,7 @@ def finished(
     record.batch_size = outcome.batch_size or record.batch_size
     record.model_version, record.usage = outcome.model_version, outcome.usage
     record.warnings, record.steps = list(outcome.warnings), outcome.steps or None
+    record.output_files = list(outcome.files)
     sample = f"{record.model} {record.status}"
     if record.status == "succeeded" and record.started_at:
         queue_us, run_us = (
@@ -106,6 +113,7 @@ def finished(
         stored=record.stored,
         webhook=record.webhook is not None,
         streamed=record.streamed,
+        has_progress=record.progress is not None,
         continues=record.stock,
         deadline_level=record.level if record.deadline_at else None,
         parent=record.parent,
@@ -120,12 +128,12 @@ def finished(
 def requeued(record: Record, token: str, until_at: float | None = None) -> tuple[Settlement, bytes]:
     """Gives the settlement and the record for a job that goes back to the front of its queue."""
     waiting = msgspec.structs.replace(record, status="queued", started_at=None, batch_size=None)
-    waiting.has_log = record.streamed
+    waiting.has_log, waiting.progress = record.streamed, None
     return Settlement(record.id, record.model, token, until_at=until_at), pack_record(waiting)
 
 
 def result_entry(job_id: str, outcome: Outcome, now: float, record: Record | None = None) -> bytes:
-    result: Any = msgspec.Raw(outcome.output)
+    result: Any = msgspec.Raw(outcome.tagged_output or outcome.output)
     if outcome.error and outcome.status == "failed":
         result = _exception("celeriac", "JobFailed", outcome.error.code, outcome.error.message)
     elif outcome.error:
@@ -134,7 +142,10 @@ def result_entry(job_id: str, outcome: Outcome, now: float, record: Record | Non
         _CELERY_STATES.get(outcome.status, "REVOKED"),
         datetime.fromtimestamp(now, UTC),
     )
-    return _encode(_Entry(state, result, None, (), date_done, job_id, record or msgspec.UNSET))
+    entry = _Entry(state, result, None, (), date_done, job_id, record or msgspec.UNSET)
+    if outcome.tagged_output:
+        entry.output = msgspec.Raw(outcome.output)
+    return _encode(entry)
 
 
 def _exception(module: str, name: str, *args: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from celeriac import _messages as messages
 from celeriac import _values as values
 from celeriac._cluster import ModelSpec
 from celeriac._cost import Cost
-from celeriac._jobs import LEVELS, Priority, Record, step_limit
+from celeriac._jobs import LEVELS, JobFile, Priority, Record, step_limit
 from celeriac.errors import TooLarge
 
 # Reading eight tokens of four bytes costs about as much as generating one.
@@ -40,6 +40,9 @@ class Submission:
     takes_file: bool = False
     """Whether the caller can take an output that is in the file store."""
     in_batch: bool = False
+    files: list[JobFile] = field(default_factory=list)
+    """What the input's references stand for."""
+    from_stock: bool = False
 
 
 class EnqueueRequest(msgspec.Struct, omit_defaults=True):
@@ -76,6 +79,8 @@ def prepare(
         webhook=submission.webhook,
         in_batch=submission.in_batch,
         streamed=submission.streamed,
+        input_files=submission.files,
+        from_stock=submission.from_stock,
     )
     if submission.metadata is not None:
         record.metadata = msgspec.json.encode(submission.metadata).decode()
@@ -105,11 +110,19 @@ def charge(record: Record, cost: Cost | None) -> int:
     return max(1, round(work * _CHARGE_PER_STEP / record.weight))
 
 
+def by_content(submission: Submission) -> Any:
+    """The input with each file's digest for its id, as a file that is sent again has a new id."""
+    input = values.decode(submission.input)
+    if not (digests := {file.id: file.digest for file in submission.files}):
+        return input
+    return values.with_files(input, lambda id: values.file_reference(digests.get(id) or id))
+
+
 def _request_digest(submission: Submission) -> str:
     # Decoded and sorted, so that a client's spacing and key order don't matter.
     request = [
         submission.model,
-        values.decode(submission.input),
+        by_content(submission),
         submission.params,
         submission.priority or "normal",
         submission.deadline_s,

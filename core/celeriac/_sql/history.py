@@ -115,6 +115,7 @@ def _row(job: Ended, message: bytes | None) -> dict[str, Any]:
     # Its files count too, so that the limit on history bounds the file store.
     kept_input = job.record.size if job.record.input_file and job.record.status == "failed" else 0
     size = len(record) + len(output) + len(message or b"") + kept_input + job.record.output_size
+    size += sum(file.size for file in job.record.output_files)
     return {
         "id": job.record.id,
         "model": job.record.model,

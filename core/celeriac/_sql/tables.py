@@ -67,10 +67,21 @@ files = Table(
     Column("purpose", String(32), nullable=False),
     Column("size", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
-    # Deleting a file sets this. Its row and content stay while a batch reads it.
+    # Deleting a file sets this to 0. Its row and content stay while a batch or a job needs it.
     Column("expires_at", Double, nullable=False),
+    Column("digest", String(32), nullable=False),
     Index("files_by_caller", "caller", "id"),
     Index("files_by_expiry", "expires_at"),
+)
+
+# A job's claim on a file of its input: until it ends, or if it fails, for as long as it is kept.
+file_uses = Table(
+    "file_uses",
+    metadata,
+    Column("file_id", String(64), primary_key=True),
+    Column("job_id", String(128), primary_key=True),
+    Column("created_at", Double, nullable=False),
+    Index("file_uses_by_job", "job_id"),
 )
 
 # `batches.Batch` explains the columns.

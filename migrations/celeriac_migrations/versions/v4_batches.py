@@ -17,9 +17,17 @@ def upgrade() -> None:
         sa.Column("size", sa.BigInteger, nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("expires_at", sa.Double, nullable=False),
+        sa.Column("digest", sa.String(32), nullable=False),
     )
     op.create_index("files_by_caller", "files", ["caller", "id"])
     op.create_index("files_by_expiry", "files", ["expires_at"])
+    op.create_table(
+        "file_uses",
+        sa.Column("file_id", sa.String(64), primary_key=True),
+        sa.Column("job_id", sa.String(128), primary_key=True),
+        sa.Column("created_at", sa.Double, nullable=False),
+    )
+    op.create_index("file_uses_by_job", "file_uses", ["job_id"])
     op.create_table(
         "batches",
         sa.Column("id", sa.String(64), primary_key=True),

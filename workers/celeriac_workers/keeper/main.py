@@ -70,7 +70,7 @@ async def _keep(settings: Settings, database: Database, files: FileStore | None)
             in_thread(
                 "Deleting files",
                 pause_s,
-                lambda redis: partial(delete_unused_files, redis, files, history),
+                lambda redis: partial(delete_unused_files, redis, files, database),
             )
         )
     if uploads := UploadStore.at(settings.files_url):

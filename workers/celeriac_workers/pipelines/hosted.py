@@ -17,15 +17,23 @@ from celeriac._jobs import Record
 from celeriac._queue.consumer import Claimed
 from celeriac._queue.producer import Producer
 from celeriac._queue.settlements import Outcome
-from celeriac.errors import ConfigError, JobFailed
+from celeriac.errors import CeleriacError, ConfigError, JobFailed
 from celeriac_workers import sources
 from celeriac_workers.pipelines.run import Clock, Run, Waiting
 from celeriac_workers.pipelines.steps import Steps
 from celeriac_workers.pipelines.watch import current_job
 from celeriac_workers.replica.hosted import Hosted
+from celeriac_workers.replica.job_files import JobFolder, Paths
 from celeriac_workers.replica.link import AssignedModel
 from celeriac_workers.replica.loader import locate_code, model_version
-from celeriac_workers.replica.outcomes import failed, open_job, outcome_of
+from celeriac_workers.replica.outcomes import (
+    failed,
+    has_files,
+    open_job,
+    outcome_of,
+    unfetched,
+    with_files_stored,
+)
 from celeriac_workers.runtimes.base import Answer, Failure, Request
 from celeriac_workers.runtimes.python import import_name
 
@@ -46,6 +54,7 @@ class HostedPipeline(Hosted):
     def __init__(
         self,
         assigned: AssignedModel,
+        replica_id: str,
         producer: Producer,
         on_change: Callable[[Hosted], None],
         on_end: Callable[[Record, Outcome], None],
@@ -53,6 +62,7 @@ class HostedPipeline(Hosted):
     ) -> None:
         super().__init__(assigned, on_change)
         self.held: dict[str, _Flight] = {}
+        self._replica_id = replica_id
         self._producer = producer
         self._on_end = on_end
         self._on_room = on_room
@@ -90,10 +100,13 @@ class HostedPipeline(Hosted):
             self._on_end(record, replace(opened, steps=[]))
             return
         clock = Clock(self.manifest.timeout_s, lambda: self._time_out(record.id))
-        waiting = Waiting(self._producer, Steps(self._producer, record), clock, self._count_waiting)
+        folder = JobFolder(self._producer.files, record, self._replica_id)
+        waiting = Waiting(
+            self._producer, Steps(self._producer, record, folder), clock, self._count_waiting
+        )
         context = contextvars.copy_context()
         context.run(current_job.set, record.id)
-        task = asyncio.create_task(self._run(opened, waiting), context=context)
+        task = asyncio.create_task(self._run(job, opened, waiting), context=context)
         self.held[record.id] = _Flight(record, waiting, task)
 
     def drop(self, job_id: str) -> Record | None:
@@ -103,23 +116,39 @@ class HostedPipeline(Hosted):
             return None
         flight.waiting.steps.is_abandoned = True
         flight.waiting.clock.pause()
+        flight.waiting.steps.folder.remove()
         if flight.task is not asyncio.current_task():
             flight.task.cancel()
         return flight.record
 
-    async def _run(self, request: Request, waiting: Waiting) -> None:
+    async def _run(self, job: Claimed, request: Request, waiting: Waiting) -> None:
+        record, steps, input = job.record, waiting.steps, request.input
+        if has_files(job):
+            try:
+                with waiting.clock.paused():
+                    input = await asyncio.to_thread(steps.folder.fetch, input, record.input_files)
+            except CeleriacError as error:
+                self._end(record.id, unfetched(error, self._producer.redis.now()))
+                return
         run = Run(request.id, request.params, self.manifest.options, self._http, waiting)
         started = time.perf_counter()
         try:
-            answer = Answer(request.id, await self._function(run, request.input), batch_size=1)
+            output = await self._function(run, input)
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if not waiting.steps.is_abandoned:
+            if not steps.is_abandoned:
                 self._end(request.id, self._failure(request.id, error))
         else:
             self._meter.add_step(1, time.perf_counter() - started)
             self._meter.add_job(1, None)
-            if not waiting.steps.is_abandoned:
-                self._end(request.id, outcome_of(answer, self.version))
+            answer, paths = Answer(record.id, output, 1, [*steps.warnings]), Paths(record.id)
+            outcome = outcome_of(answer, self.version, paths, record.stock)
+            if paths and not steps.is_abandoned:
+                with waiting.clock.paused():
+                    outcome = await asyncio.to_thread(
+                        with_files_stored, outcome, paths, self._producer.files, record
+                    )
+            if not steps.is_abandoned:
+                self._end(record.id, outcome)
 
     def _failure(self, job_id: str, error: BaseException) -> Outcome:
         while isinstance(error, BaseExceptionGroup):  # As a TaskGroup raises.

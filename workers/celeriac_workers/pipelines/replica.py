@@ -47,6 +47,7 @@ class PipelineReplica:
         self._has_outcomes = asyncio.Event()
         self._pipeline = HostedPipeline(
             assignment.models[0],
+            assignment.replica_id,
             self._producer,
             reporter.state_changed,
             self._end,

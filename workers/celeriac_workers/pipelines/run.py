@@ -2,10 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import aiohttp
@@ -26,6 +28,14 @@ class Clock:
         self._on_timeout = on_timeout
         self._pauses = 1
         self.resume()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
 
     def pause(self) -> None:
         self._pauses += 1
@@ -85,6 +95,11 @@ class Run:
         self.options = options
         self.http = http
         self._waiting = waiting
+
+    @property
+    def folder(self) -> Path:
+        """A place for the files that the run makes. It is deleted when the run ends."""
+        return self._waiting.steps.folder.subfolder("output")
 
     async def call(self, model: str, input: Any, params: dict[str, Any] | None = None) -> Any:
         """Queue a job and return its output, or raise `celeriac.JobFailed`."""

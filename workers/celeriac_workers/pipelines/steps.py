@@ -4,9 +4,10 @@ import asyncio
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,18 +15,25 @@ from celeriac import _values as values
 from celeriac._jobs import LEVELS, Ended, Priority, Record, StepRecord, outline, uuid7
 from celeriac._queue.producer import Producer
 from celeriac._queue.settlements import ABANDONED, CANCELED, Outcome
-from celeriac._queue.submissions import Submission
+from celeriac._queue.submissions import Submission, by_content
 from celeriac.errors import CeleriacError, JobFailed, RetryLater, StoreUnavailable, UnknownModel
+from celeriac_workers.replica.job_files import JobFolder, Paths
+
+T = TypeVar("T")
 
 MAX_DEPTH = 8
 MAX_STEPS = 10_000
 
 _RETRY_S = 0.1
+_RETRY_FILES_S = 2.0
 _WAIT_S = 30.0
 
 
 class Steps:
-    def __init__(self, producer: Producer, run: Record) -> None:
+    def __init__(self, producer: Producer, run: Record, folder: JobFolder) -> None:
+        self.folder = folder
+        self.warnings: dict[str, None] = {}
+        """Those of its steps, each once. The function sees only outputs."""
         self._producer = producer
         self._run = run
         self._priority: Priority = next((p for p in LEVELS if LEVELS[p] == run.level), "low")
@@ -46,28 +54,36 @@ class Steps:
             raise CeleriacError(f"A run may have at most {MAX_STEPS} steps.")
         if self._run.depth >= MAX_DEPTH:
             raise CeleriacError(f"Pipelines may call pipelines at most {MAX_DEPTH} deep.")
+        paths = Paths(self._run.id, self.folder.fetched)
         submission = Submission(
             model,
-            msgspec.Raw(values.encode(input)),
+            msgspec.Raw(values.encode(input, paths.convert)),
             msgspec.json.decode(values.encode(params)),
             self._priority,
             parent=self._run,
         )
+        if paths:
+            submission.files = await _with_store(
+                paths.store, self._producer.files, self._run.caller
+            )
         ended = None
         while ended is None:
             ended = await self._outcome(self._next_id(submission), submission)
         if error := ended.record.error:
             where = f"The step {model} (job {ended.record.id})"
             raise JobFailed(error.code, f"{where} did not succeed: {error.message}")
-        return values.decode(ended.output)
+        self.warnings |= dict.fromkeys(ended.record.warnings)
+        output, files = values.decode(ended.output), ended.record.output_files
+        return await _with_store(self.folder.fetch, output, files) if files else output
 
     async def cancel_unfinished(self) -> None:
         await asyncio.gather(*(self._cancel(job_id, ABANDONED) for job_id in [*self.unfinished]))
 
     def _next_id(self, submission: Submission) -> str:
         """The same after a crash, in whatever order concurrent steps come then."""
+        input = by_content(submission) if submission.files else submission.input
         request = msgspec.json.encode(
-            (self._run.id, submission.model, submission.input, submission.params), order="sorted"
+            (self._run.id, submission.model, input, submission.params), order="sorted"
         )
         digest = hashlib.sha256(request).digest()
         self._repeats[digest] += 1
@@ -106,3 +122,11 @@ class Steps:
     def _note(self, step: Ended) -> None:
         self.unfinished.discard(step.record.id)
         self._ended[step.record.id] = outline(step.record)
+
+
+async def _with_store(transfer: Callable[..., T], *args: Any) -> T:
+    """Like a step, a transfer of files waits through an outage."""
+    while True:
+        with suppress(StoreUnavailable):
+            return await asyncio.to_thread(transfer, *args)
+        await asyncio.sleep(_RETRY_FILES_S)

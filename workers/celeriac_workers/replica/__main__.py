@@ -7,7 +7,7 @@ import socket
 import sys
 from typing import Any
 
-from celeriac._logs import configure_logging
+from celeriac._logs import configure_logging, show_models_logs
 from celeriac._manifest import Manifest
 from celeriac._processes import die_with_parent
 from celeriac_workers.replica.link import Assignment, Link, Retire, Watchdog
@@ -27,6 +27,7 @@ def main(link_fd: int, watchdog_fd: int) -> int:
     try:
         assignment = link.receive_one()
         configure_logging(f"replica {os.getpid()}", assignment.log_level, assignment.log_format)
+        show_models_logs(assignment.log_level)
         _serve(assignment, link, Watchdog(watchdog_fd), reporter)
         reporter.done()
     except (EOFError, BrokenPipeError):

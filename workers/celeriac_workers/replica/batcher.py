@@ -2,11 +2,14 @@
 
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from celeriac import _arrays as arrays
+from celeriac._running import ModelCall, RunningJob
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import (
     Annotated,
@@ -57,6 +60,8 @@ class Batcher(Engine):
 
     def __init__(self, predictor: Predictor, max_rows: int) -> None:
         self.examples = predictor.examples
+        self.open_jobs: Callable[[list[str]], list[RunningJob]] = _unwatched
+        """Gives `current_jobs()` for the ids of a call."""
         self._predictor = predictor
         self._max_rows = self._max_rows_at_join = max_rows
         self._rows_per_job = 1.0
@@ -104,7 +109,8 @@ class Batcher(Engine):
         self._unconfirmed = [failure for failure in self._unconfirmed if failure.id != job_id]
 
     def _predict(self, call: Call) -> Sequence[Any]:
-        outputs = self._predictor.predict([request.input for request in call], call[0].params)
+        with ModelCall(lambda: self.open_jobs([request.id for request in call])):
+            outputs = self._predictor.predict([request.input for request in call], call[0].params)
         if not isinstance(outputs, list | tuple) and not getattr(outputs, "ndim", 0):
             raise WrongOutputs(
                 f"predict must return a list of outputs, not {type(outputs).__name__}."
@@ -140,6 +146,8 @@ class Batcher(Engine):
         cause = self._unconfirmed[0].error
         if self._known_good is None:
             raise BrokenProcess("no call has worked in this process") from cause
+        if _has_paths(self._known_good.input):  # Its files went when its job ended.
+            return
         try:
             self._predict([self._known_good])
         except Exception:
@@ -152,6 +160,16 @@ class Batcher(Engine):
         return list(confirmed)
 
 
+def _has_paths(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_paths, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Path)
+
+
+def _unwatched(ids: list[str]) -> list[RunningJob]:
+    return list(map(RunningJob, ids))
+
+
 def _answer(request: Request, output: Any, batch_size: int) -> Answer:
     if isinstance(output, Annotated):
         return Answer(request.id, output.output, batch_size, output.warnings, output.usage)
@@ -160,7 +178,7 @@ def _answer(request: Request, output: Any, batch_size: int) -> Answer:
 
 def _rows_of(outputs: Any) -> list[Any]:
     # Iterating a DataFrame gives its column names.
-    return list(outputs.to_dict("records") if hasattr(outputs, "columns") else outputs)
+    return arrays.rows(outputs) if hasattr(outputs, "columns") else list(outputs)
 
 
 def _check_cuda() -> None:

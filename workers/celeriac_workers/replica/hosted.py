@@ -6,23 +6,28 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from celeriac import _values as values
 from celeriac._cluster import ModelInfo, ModelState
 from celeriac._cost import Cost
-from celeriac._jobs import LEVELS, Record
+from celeriac._jobs import LEVELS, Progress, Record, new_progress
 from celeriac._manifest import Manifest
 from celeriac._queue.consumer import Claimed
 from celeriac._queue.event_log import Entry
 from celeriac._queue.settlements import Outcome
 from celeriac.errors import CeleriacError, ConfigError
+from celeriac_workers.replica.batcher import Batcher
+from celeriac_workers.replica.call_watcher import CallWatcher
+from celeriac_workers.replica.held_files import HeldFiles
+from celeriac_workers.replica.job_files import Paths
 from celeriac_workers.replica.link import AssignedModel
 from celeriac_workers.replica.loader import load_model
 from celeriac_workers.replica.log_writer import LogWriter
 from celeriac_workers.replica.metered import Metered, run_to_end
-from celeriac_workers.replica.outcomes import describe, failed, open_job, outcome_of
+from celeriac_workers.replica.outcomes import describe, failed, has_files, open_job, outcome_of
 from celeriac_workers.replica.yielding import job_to_yield
 from celeriac_workers.runtimes.base import Failure, Request, Result
 
@@ -90,8 +95,16 @@ class Hosted:
 class HostedModel(Hosted):
     """A model that an engine runs, one step at a time."""
 
-    def __init__(self, assigned: AssignedModel, on_change: Callable[[Hosted], None]) -> None:
+    def __init__(
+        self,
+        assigned: AssignedModel,
+        on_change: Callable[[Hosted], None],
+        files: HeldFiles,
+        watcher: CallWatcher,
+    ) -> None:
         super().__init__(assigned, on_change)
+        self.files = files
+        self._watcher = watcher
         self.engine: Metered | None = None
         self.held: dict[str, Record] = {}
         self._unjoined: dict[str, Request] = {}
@@ -112,6 +125,8 @@ class HostedModel(Hosted):
             warm_up(engine, self.manifest)
             self.engine, self.version, self.signature = engine, loaded.version, loaded.signature
             self.is_generator = engine.continuous
+            if isinstance(loaded.engine, Batcher):
+                loaded.engine.open_jobs = partial(self._watcher.watch, self.name, self._folder)
 
     def unload(self) -> None:
         self._last_cost, self.engine = self.info().cost, None
@@ -120,7 +135,7 @@ class HostedModel(Hosted):
     def room(self) -> int:
         if self.engine is None or any(record.suspect for record in self.held.values()):
             return 0
-        return max(0, self.engine.room() - len(self._unjoined))
+        return max(0, self.engine.room() - len(self._unjoined) - len(self.files.fetching))
 
     def hold(self, job: Claimed, now: float) -> Outcome | None:
         """Take a claimed job. Gives its outcome if it can't run."""
@@ -133,15 +148,38 @@ class HostedModel(Hosted):
             writer = self._logs[opened.id] = LogWriter(job, self.version)
             is_urgent = job.record.level == LEVELS["high"] and self._holds_low_jobs()
             opened = replace(opened, tokens=writer.tokens, is_urgent=is_urgent)
-        self.held[opened.id], self._unjoined[opened.id] = job.record, opened
+        self.held[opened.id] = job.record
+        if has_files(job):
+            self.files.fetch(job.record, opened)
+        else:
+            self._unjoined[opened.id] = opened
         return None
 
     def drop(self, job_id: str) -> Record | None:
         record = self.held.pop(job_id, None)
         self._logs.pop(job_id, None)
-        if record and self._unjoined.pop(job_id, None) is None and self.engine is not None:
-            self.engine.drop(job_id)
+        if record:
+            was_fetching = job_id in self.files.fetching
+            self.files.remove(job_id)
+            is_joined = self._unjoined.pop(job_id, None) is None and not was_fetching
+            if is_joined and self.engine is not None:
+                self.engine.drop(job_id)
         return record
+
+    def take_fetched(self, now: float) -> list[tuple[Record, Outcome]]:
+        """Lets the jobs whose files have come join. Gives those whose files can't."""
+        ended = []
+        for job_id, opened in self.files.fetched(now, may_wait=not self.engine):
+            if isinstance(opened, Outcome):
+                self._logs.pop(job_id, None)
+                ended.append((self.held.pop(job_id), opened))
+            else:
+                self._unjoined[job_id] = opened
+        return ended
+
+    def progress(self) -> list[tuple[str, Progress]]:
+        assert self.engine is not None
+        return [(it.id, new_progress(it.fraction, it.message)) for it in self.engine.progress()]
 
     def step(self) -> tuple[list[tuple[str, Any]], list[tuple[Record, Outcome]]]:
         """Gives the streamed jobs' new events, and the jobs that have ended."""
@@ -159,7 +197,7 @@ class HostedModel(Hosted):
                 events = [(job_id, entry) for job_id in ids for entry in self._logs[job_id].take()]
         for result in results:
             self._logs.pop(result.id, None)
-        return events, [(self.held.pop(r.id), outcome_of(r, self.version)) for r in results]
+        return events, [self._ended(result) for result in results]
 
     def give_way(self) -> tuple[Record, list[Entry]] | None:
         """Drop a low job if a high one needs its place. Gives it, and the rest of its log."""
@@ -176,6 +214,16 @@ class HostedModel(Hosted):
         self.drop(record.id)
         record.streamed, record.yields = True, record.yields + 1
         return record, entries
+
+    def _ended(self, result: Result) -> tuple[Record, Outcome]:
+        record, paths = self.held.pop(result.id), Paths(result.id)
+        outcome = outcome_of(result, self.version, paths, record.stock)
+        if paths:
+            self.files.outputs[record.id] = paths
+        return record, outcome
+
+    def _folder(self, job_id: str) -> Path:
+        return self.files.folder(self.held[job_id]).subfolder("output")
 
     def _holds_low_jobs(self) -> bool:
         return any(record.level >= LEVELS["low"] for record in self.held.values())

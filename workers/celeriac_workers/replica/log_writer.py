@@ -8,17 +8,24 @@ from celeriac_workers.runtimes.base import Piece
 
 
 class LogWriter:
-    def __init__(self, job: Claimed, model_version: str | None) -> None:
-        """A log that this model can't continue is replaced."""
+    def __init__(self, job: Claimed, model_version: str | None, call: int | None = None) -> None:
+        """A log that this model can't continue is replaced.
+
+        `call` numbers a call that emits its text, since one claim may run a job more than once.
+        """
         entries = msgspec.convert(job.events, list[Entry])
         self.tokens = [token for entry in entries for token in entry.tokens]
         self._text = ""
         self._new_tokens: list[int] = []
+        self._header: Entry | None
         if self.tokens and entries[0].model_version == model_version:
             self._header, self._end = None, entries[-1].end
         else:
-            self._header, self._end = Entry(claim=job.token, model_version=model_version), START
-            self.tokens, job.logged = [], 0
+            claim = job.token if call is None else f"{job.token} {call}"
+            self._header = Entry(
+                claim=claim, model_version=model_version, is_emitted=call is not None
+            )
+            self._end, self.tokens, job.logged = START, [], 0
         self.would_restart = False
         """Whether it has text but no tokens, so that the next engine would have to begin again."""
 

@@ -9,8 +9,10 @@ from celeriac._queue import registry
 from celeriac._queue.blocking_connection import BlockingConnection
 from celeriac._queue.consumer import Claim, Consumer
 from celeriac._queue.files import FileStore
-from celeriac._queue.settlements import Outcome
+from celeriac._queue.settlements import CANCELED, Outcome
 from celeriac.errors import StoreUnavailable
+from celeriac_workers.replica.call_watcher import CallWatcher
+from celeriac_workers.replica.held_files import HeldFiles
 from celeriac_workers.replica.hosted import JOBS_FAILED_AT_ONCE, HostedModel
 from celeriac_workers.replica.link import Assignment, Link, Retire, Watchdog
 from celeriac_workers.replica.memory import Memory, is_past_cap
@@ -35,9 +37,16 @@ class Replica:
         self._redis = BlockingConnection(assignment.redis_url)
         files = FileStore.at(assignment.files_url)
         self._consumer = Consumer(assignment.replica_id, self._redis, files)
+        self._watcher = CallWatcher(self._consumer, self._redis)
         # In order of last use, which is the order of unloading and of waking.
         self._models = {
-            model.name: HostedModel(model, reporter.state_changed) for model in assignment.models
+            model.name: HostedModel(
+                model,
+                reporter.state_changed,
+                HeldFiles(files, assignment.replica_id),
+                self._watcher,
+            )
+            for model in assignment.models
         }
         self._serving = set(self._models)
         self._standing_back: dict[str, float] = {}
@@ -127,11 +136,14 @@ class Replica:
         if model.held or claim.jobs or (is_wanted and model.state == "ready"):
             _add(self._to_ask, model)
 
-    def _hold(self, model: HostedModel, claim: Claim) -> None:
-        for job_id in claim.dropped:
+    def _drop(self, ids: list[str]) -> None:
+        for job_id in ids:
             for holder in self._models.values():
                 if record := holder.drop(job_id):
                     self._reporter.dropped(record)
+
+    def _hold(self, model: HostedModel, claim: Claim) -> None:
+        self._drop(claim.dropped)
         if claim.jobs:
             self._reporter.claimed([job.record for job in claim.jobs])
             now = self._redis.now()
@@ -147,6 +159,8 @@ class Replica:
             self._hold(model, claim)
 
     def _step(self, model: HostedModel) -> None:
+        if model.files.fetching:
+            self._finish(model, model.take_fetched(self._redis.now()))
         if not model.held:  # Its jobs have been dropped.
             return
         only_job, started = next(iter(model.held)) if len(model.held) == 1 else "", time.monotonic()
@@ -154,8 +168,13 @@ class Replica:
         events, ended = model.step()
         self._watchdog.disarm()
         self._step_s = time.monotonic() - started
+        if dropped := self._watcher.stop():
+            ended = [(job, CANCELED if job.id in dropped else outcome) for job, outcome in ended]
+            self._drop(dropped)
         for job_id, event in events:
             self._consumer.log(job_id, event)
+        for job_id, progress in model.progress():
+            self._consumer.report(job_id, progress)
         self._finish(model, ended)
         if model.held:
             self._to_step.append(model)
@@ -165,6 +184,7 @@ class Replica:
 
     def _finish(self, model: HostedModel, ended: list[tuple[Record, Outcome]]) -> None:
         if ended:
+            ended = model.files.conclude(ended)
             ttl_s = None if model.manifest.history else self._assignment.result_ttl_s
             for record, outcome in ended:
                 self._consumer.finish(record.id, outcome, ttl_s)

@@ -1,15 +1,19 @@
 """Between the queue's jobs and outcomes, and a runtime's requests and results."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from celeriac import _messages as messages
 from celeriac import _values as values
-from celeriac._jobs import JobError, Usage
+from celeriac._jobs import JobError, Record, Usage
 from celeriac._queue.consumer import Claimed
+from celeriac._queue.files import FileStore
 from celeriac._queue.settlements import CANCELED, EXPIRED, Outcome
-from celeriac.errors import CeleriacError, ConfigError, InvalidInput
+from celeriac.errors import CeleriacError, ConfigError, InvalidInput, StoreUnavailable
+from celeriac_workers.bridge import tagged_json
 from celeriac_workers.replica.batcher import WrongOutputs
+from celeriac_workers.replica.job_files import Paths
 from celeriac_workers.runtimes.base import Answer, Interrupted, Request, Result
 
 log = logging.getLogger(__name__)
@@ -35,22 +39,47 @@ def open_job(job: Claimed, defaults: dict[str, Any], now: float) -> Request | Ou
             return Outcome("expired", JobError("expired", "The task expired before it ran."))
         if task.not_before is not None and task.not_before > now:
             return Outcome("deferred", until_at=task.not_before)
-        input, params = values.decode(task.input), defaults | task.params
+        input, params = _arguments(task, record.stock or record.from_stock)
     except InvalidInput as error:
         return failed(error.code, str(error))
-    return Request(record.id, input, params, record.caller)
+    return Request(record.id, input, defaults | params, record.caller)
 
 
-def outcome_of(result: Result, version: str | None) -> Outcome:
+def _arguments(task: messages.Task, is_stock: bool) -> tuple[Any, dict[str, Any]]:
+    if is_stock and tagged_json.TAG in (both := messages.encode(task.input, task.params)):
+        input, params = values.decode(both, tagged_json.loads)
+        return input, params
+    return values.decode(task.input), task.params
+
+
+def has_files(job: Claimed) -> bool:
+    """Whether its input may have any. A Celery message has its input in base64."""
+    payload = job.payload or b""
+    return values.may_have_files(messages.decode(payload).input if job.record.stock else payload)
+
+
+def unfetched(error: CeleriacError, now: float) -> Outcome:
+    """For a job whose input has a file that could not be fetched."""
+    if isinstance(error, StoreUnavailable):
+        return Outcome("deferred", until_at=now + _RETRY_FILE_S)
+    return failed(error.code, str(error))
+
+
+def outcome_of(
+    result: Result, version: str | None, paths: Paths | None = None, is_stock: bool = False
+) -> Outcome:
+    """`paths` gathers the files of the output, for `with_files_stored`."""
     if isinstance(result, Answer):
         try:
-            output = values.encode(result.output)
+            output, tagged = _encoded(result.output, paths, is_stock)
         except Exception as error:
             return failed("model_error", f"The output is not JSON: {error}", version)
         usage = Usage(*result.usage) if result.usage else None
-        return Outcome(
+        outcome = Outcome(
             "succeeded", None, output, result.batch_size, version, result.warnings, usage
         )
+        outcome.tagged_output = tagged
+        return outcome
     if isinstance(result.error, Interrupted):
         return Outcome("deferred")
     if isinstance(result.error, InvalidInput):
@@ -59,6 +88,32 @@ def outcome_of(result: Result, version: str | None) -> Outcome:
         "Job %s failed in its model.", result.id, exc_info=result.error, extra={"job": result.id}
     )
     return failed("model_error", describe(result.error), version)
+
+
+def _encoded(output: Any, paths: Paths | None, is_stock: bool) -> tuple[bytes, bytes]:
+    """For HTTP, and for a Celery client if that differs."""
+    convert = None if paths is None else paths.convert
+    plain = values.encode(output, convert)
+    if not is_stock:
+        return plain, b""
+    tagged = values.encode(output, lambda it: tagged_json.tagged(convert(it) if convert else it))
+    return plain, b"" if tagged == plain else tagged
+
+
+def with_files_stored(
+    outcome: Outcome, paths: Paths, store: FileStore | None, job: Record
+) -> Outcome:
+    """It blocks."""
+    if outcome.status != "succeeded":
+        return outcome
+    try:
+        return replace(outcome, files=paths.store(store, job.caller))
+    except CeleriacError as error:
+        message = f"A file of the output can't be stored. {error}"
+        log.error(
+            "Job %s failed. %s", job.id, message, exc_info=error.__cause__, extra={"job": job.id}
+        )
+        return failed("model_error", message, outcome.model_version)
 
 
 def failed(code: str, message: str, version: str | None = None) -> Outcome:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from celeriac._cluster import ModelInfo, ReplicaInfo
 from celeriac._jobs import JobError
 from celeriac._processes import describe_exit, kill_group, python_command
+from celeriac_workers.replica.job_files import remove_folders
 from celeriac_workers.replica.link import Assignment, Link, Report, Retire, Watchdog
 from celeriac_workers.worker.placement import Slot
 
@@ -126,6 +127,7 @@ class ReplicaProcess:
         kill_group(self._popen)
         code = self._popen.wait()
         self.link.socket.close()
+        remove_folders(self.id)
         if self._timeout_s is not None:
             return JobError(
                 "model_timeout", f"The model call ran past timeout_s ({self._timeout_s:g} s)."

@@ -1,6 +1,7 @@
 -- A replica's round trip: settles the jobs that it has finished, then claims more.
--- args: replica, jobs? = [Settlement], logs?, are_large?, busy?; blobs: the jobs' entries
---       and to claim: model, epoch, room, holding, nested_room?, others? = [models to report work for]
+-- args: replica, jobs? = [Settlement], logs?, reports?, are_large?, busy?; blobs: the jobs' entries
+--       and to claim: model, epoch, room, holding, nested_room?, is_in_call?,
+--       others? = [models to report work for]
 -- Returns nil if nothing was done and the call must be repeated, or {jobs that it has lost, jobs
 --   that ended elsewhere, whether more wait, another model with work, the token, the jobs taken,
 --   running jobs that have got a reader, whether high jobs wait beside a busy replica}.
@@ -11,9 +12,14 @@ local lost = settle(replica, args.jobs or NONE, args.logs, args.are_large)
 if not lost or not model then return lost and { lost } end
 
 -- An earlier epoch's call was given up on, and has arrived after the recovery from that.
-local epoch, dropped, streamed = unpack(call('HMGET', key.lease(replica), 'epoch', 'dropped', 'streamed'))
+local epoch, dropped, streamed, stopping =
+  unpack(call('HMGET', key.lease(replica), 'epoch', 'dropped', 'streamed', 'stopping'))
 if not epoch or args.epoch < tonumber(epoch) then return { lost, false, 0, false, false, taken, false, 0 } end
 if dropped or streamed then call('HDEL', key.lease(replica), 'dropped', 'streamed') end
+if stopping and not args.is_in_call then
+  call('HDEL', key.lease(replica), 'stopping')
+  count_all_stopped(stopping, replica)
+end
 
 local filled = filled_lists(model)
 if filled > 0 and (args.room > 0 or args.nested_room) then

@@ -9,8 +9,10 @@ for i, settlement in ipairs(args.jobs) do
     local job = split(blob)
     local replica = holder_of(job)
     if replica then
-      stop_running(job, replica)
+      write('HDEL', key.held(replica), job.id)
+      write('UNLINK', false, key.progress(job.id))
       tell_replica(replica, 'dropped', job.id)
+      if not tell_replica(replica, 'stopping', job.model) then count_stopped(job.model, replica) end
     elseif call('ZREM', key.deferred, job.id) == 0 then
       local tag = take_out(job)
       if tag and job.caller then refund(job, tag) end

@@ -1,7 +1,7 @@
 -- Looks jobs up, and signs a listener up for what becomes of those that are live, if asked.
 -- args: queries = [{id, listener?, is_step?, wants_log?}], max_bytes
 -- Returns per query nil; a result entry, or {its key} if that would pass max_bytes; or for a live
---   job {record, token, packed {position, backlog}, [step, outline, ...]}.
+--   job {record, token, packed {position, backlog}, [step, outline, ...], progress}.
 
 local bytes_left = args.max_bytes
 
@@ -19,9 +19,8 @@ local function listen(id, listener)
 end
 
 -- A replica that runs the job already hears of it with its next claim.
-local function begin_log(job, payload, replica)
-  job.streamed = true
-  call('SET', key.job(job.id), cmsgpack.pack(job) .. payload)
+local function add_reader(job, payload, replica)
+  begin_log(job, payload)
   if replica then tell_replica(replica, 'streamed', job.id) end
 end
 
@@ -38,12 +37,13 @@ local function read(query)
     return entry_at(key.result(query.id)) or query.is_step and entry_at(key.step_result(query.id))
   end
   local job, record, payload = split(blob)
-  if query.wants_log and not job.streamed then begin_log(job, payload, holder_of(job)) end
+  if query.wants_log and not job.streamed then add_reader(job, payload, holder_of(job)) end
   if query.listener and query.listener ~= job.reply_to then listen(job.id, query.listener) end
   local position = position_of(job)
   local token = not position and select(2, holder_of(job))
   local place = { position = position or 0, backlog = backlog_of(job.model) }
-  return { record, token or false, cmsgpack.pack(place), call('HGETALL', key.steps(job.id)) }
+  local steps, progress = call('HGETALL', key.steps(job.id)), token and call('GET', key.progress(job.id))
+  return { record, token or false, cmsgpack.pack(place), steps, progress or false }
 end
 
 local found = {}

@@ -5,6 +5,7 @@
 local lease_end = tonumber(call('ZSCORE', key.lease_ends, args.replica))
 if args.if_expired and (not lease_end or lease_end > now) then return 0 end
 
+count_all_stopped(call('HGET', key.lease(args.replica), 'stopping'), args.replica)
 -- Counted at the first call, so that whoever sees one of its jobs fail sees the restart too.
 local is_first = call('DEL', key.lease(args.replica)) == 1
 local info = is_first and args.is_restart and call('HGET', key.replicas, args.replica)

@@ -77,6 +77,8 @@ function key.job(id) return 'celeriac:job:' .. id end
 function key.payload(id) return 'celeriac:message:' .. id end
 -- list: the events of a job that is streamed; until ten minutes after it ends.
 function key.events(id) return 'celeriac:events:' .. id end
+-- string: what a running job's model last said of its progress; until that attempt ends.
+function key.progress(id) return 'celeriac:progress:' .. id end
 -- string: Celery's result entry, with the record under "celeriac"; until a while after archiving.
 function key.result(id) return 'celery-task-meta-' .. id end
 -- hash: step -> its outline ('' while live). string: a step's result entry. Until the run ends.
@@ -90,7 +92,8 @@ function key.idempotency(digest) return 'celeriac:idempotency:' .. digest end
 function key.upload(name) return 'celeriac:upload:' .. name end
 
 -- hash: 'epoch' -> the replica's latest recovery, 'dropped' -> its jobs that ended elsewhere,
--- 'streamed' -> those that have got a reader. A replica may claim only while this exists.
+-- 'stopping' -> the model of each of those that still counts as running, 'streamed' -> its jobs
+-- that have got a reader. A replica may claim only while this exists.
 function key.lease(replica) return 'celeriac:lease:' .. replica end
 -- hash: job -> "<start in microseconds> <batch size>", which is also the token that settling it takes.
 function key.held(replica) return 'celeriac:held:' .. replica end

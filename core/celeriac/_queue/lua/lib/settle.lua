@@ -5,6 +5,8 @@ local MAX_NOTIFY_BYTES = 16384
 local EVENTS_TTL_S = 600
 local MEMORY_LIMIT = 0.9
 local NONE = {}
+-- Like a log's entries it begins with a digit, so that only readers of events heed it.
+local NEW_PROGRESS = '0%'
 
 -- With an empty entry, the listeners read the job for themselves.
 local function notify(id, entry, reply_to, listeners)
@@ -29,17 +31,28 @@ local function holder_of(job)
   end
 end
 
--- Adds a job to one of the lists that the replica gets with its next claim.
+-- Adds a job to one of the lists that the replica gets with its next claim, if it has a lease.
 local function tell_replica(replica, list, id)
   local epoch, ids = unpack(call('HMGET', key.lease(replica), 'epoch', list))
   if epoch then call('HSET', key.lease(replica), list, (ids or '') .. ' ' .. id) end
+  return epoch
 end
 
-local function stop_running(job, replica)
-  write('HDEL', key.held(replica), job.id)
-  local batches = batches_of(job.model, true)
+local function count_stopped(model, replica)
+  local batches = batches_of(model, true)
   batches[replica][1] = batches[replica][1] - 1
   if batches[replica][1] == 0 then batches[replica] = nil end
+end
+
+-- A job that ends elsewhere counts as running until its replica is back from the model's call.
+local function count_all_stopped(stopping, replica)
+  for model in (stopping or ''):gmatch('%S+') do count_stopped(model, replica) end
+end
+
+-- Marks a stored job as one that has a log, so that the log expires when the job ends.
+local function begin_log(job, payload)
+  job.streamed = true
+  call('SET', key.job(job.id), cmsgpack.pack(job) .. payload)
 end
 
 -- Ends the run's record of its steps. Those that are still live are left to expire at once.
@@ -115,6 +128,7 @@ local function finish(job, entry, listeners)
     write('ZREM', key.tolerances(job.model), id)
   end
   if job.streamed then call('EXPIRE', key.events(id), EVENTS_TTL_S) end
+  if job.has_progress then write('UNLINK', false, key.progress(id)) end
 
   if job.failed and not job.stored then write('MSET', false, key.payload(id), payload_of(id)) end
   if job.stored and not job.failed then write('UNLINK', false, key.payload(id)) end
@@ -125,6 +139,7 @@ end
 -- Gives a job a new record, and a place at the front of its queue now or at `until_at`.
 local function requeue(job, record)
   write('MSET', false, key.job(job.id), record .. payload_of(job.id))
+  write('UNLINK', false, key.progress(job.id))
   if job.until_at then return write('ZADD', key.deferred, job.until_at, job.id) end
   put_in_front(cmsgpack.unpack(record))
   flush() -- The same call may go on to claim it.
@@ -152,6 +167,10 @@ local function append_events(replica, logs)
   for i, log in ipairs(logs) do
     local known = tokens[i] == log.token and known_entries(log)
     if known and known >= 0 then
+      if log.offset == 0 then
+        local job, _, payload = split(call('GET', key.job(log.id)))
+        if not job.streamed then begin_log(job, payload) end
+      end
       for n = known + 1, #log.events do
         call('RPUSH', key.events(log.id), log.events[n])
         notify(log.id, integer(log.offset + n - 1) .. ' ' .. log.events[n], log.reply_to, listeners[i])
@@ -164,6 +183,17 @@ local function append_events(replica, logs)
   return lost
 end
 
+-- Readers of a job's events are told to read it again.
+local function set_progress(replica, reports)
+  local tokens, listeners = tokens_and_listeners(replica, reports)
+  for i, report in ipairs(reports) do
+    if tokens[i] == report.token then
+      call('SET', key.progress(report.id), report.progress)
+      notify(report.id, NEW_PROGRESS, report.reply_to, listeners[i])
+    end
+  end
+end
+
 -- Applies what a replica has done under its lease. A job whose token differs has ended or has been
 -- claimed again, and its late outcome is dropped. Gives nil if the outcomes must be sent again.
 local function settle(replica, jobs, logs, are_large)
@@ -171,11 +201,13 @@ local function settle(replica, jobs, logs, are_large)
   if are_large and is_full() then return end
   if last and last.upload and call('EXISTS', key.upload(last.upload)) == 0 then return end
   local lost = logs and append_events(replica, logs) or NONE
+  if args.reports then set_progress(replica, args.reports) end
   if not last then return lost end
   local tokens, listeners = tokens_and_listeners(replica, jobs)
   for i, job in ipairs(jobs) do
     if tokens[i] == job.token then
-      stop_running(job, replica)
+      write('HDEL', key.held(replica), job.id)
+      count_stopped(job.model, replica)
       if job.sample then finish(job, blobs[i + 1], listeners[i]) else requeue(job, blobs[i + 1]) end
     elseif job.upload then
       write('UNLINK', false, key.upload(job.upload))
