@@ -60,8 +60,8 @@ async def ask(calls: "Calls", method: str, path: str, **query: str) -> dict[str,
     return await calls.connection.request(method, path, dict, RetryPolicy(0), query=query)
 
 
-async def check_model(calls: "Calls", model: str) -> None:
-    """Fail early on a wrong URL, key or name, and explain a wait that may have no end."""
+async def check_model(calls: "Calls", model: str) -> dict[str, Any]:
+    """Gives its status. Fails early on a wrong URL, key or name, and explains an endless wait."""
     from celeriac._client.calls import model_path
 
     try:
@@ -73,6 +73,7 @@ async def check_model(calls: "Calls", model: str) -> None:
         raise
     if not status["replicas"]:
         tell(f"No worker serves {model} now. Its jobs wait until one does.")
+    return status
 
 
 def read_params(text: str) -> dict[str, Any]:
