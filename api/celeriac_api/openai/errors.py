@@ -12,7 +12,7 @@ from celeriac._openai import envelope, status_of
 from celeriac.errors import CeleriacError, InvalidRequest, JobFailed, RetryLater
 from celeriac_api import sse
 
-PATHS = re.compile(r"/v1/(chat|completions|embeddings|responses|files|batches)(/|$)")
+PATHS = re.compile(r"/v1/(chat|completions|embeddings|responses|audio|files|batches)(/|$)")
 
 # The `openai` client gives up at once when it is told to wait for longer.
 _MAX_RETRY_AFTER_S = 120
