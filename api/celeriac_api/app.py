@@ -8,7 +8,15 @@ from starlette.types import ASGIApp
 from celeriac_api import openapi, problems, protocols
 from celeriac_api.access import RequireKey
 from celeriac_api.gateway import Gateway
-from celeriac_api.openai import batches, files, hub_ids, inference, responses, transcriptions
+from celeriac_api.openai import (
+    batches,
+    files,
+    hub_ids,
+    inference,
+    rerank,
+    responses,
+    transcriptions,
+)
 from celeriac_api.routes import events, jobs, models, monitoring, probes, submit
 from celeriac_api.shortcut import Shortcut
 
@@ -25,7 +33,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     ours = (module.router for module in (submit, jobs, events, models, monitoring, probes))
     for router in (*protocols.ROUTERS, *ours):
         app.include_router(router)
-    for module in (inference, responses, transcriptions, files, batches, hub_ids):
+    for module in (inference, rerank, responses, transcriptions, files, batches, hub_ids):
         app.include_router(module.router)
     problems.install(app)
     openapi.install(app)

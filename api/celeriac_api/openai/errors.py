@@ -12,7 +12,9 @@ from celeriac._openai import envelope, status_of
 from celeriac.errors import CeleriacError, InvalidRequest, JobFailed, RetryLater
 from celeriac_api import sse
 
-PATHS = re.compile(r"/v1/(chat|completions|embeddings|responses|audio|files|batches)(/|$)")
+PATHS = re.compile(
+    r"/v1/(chat|completions|embeddings|responses|audio|files|batches)(/|$)|(/v[12])?/rerank$"
+)
 
 # The `openai` client gives up at once when it is told to wait for longer.
 _MAX_RETRY_AFTER_S = 120

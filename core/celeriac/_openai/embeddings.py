@@ -14,7 +14,7 @@ from celeriac._openai.errors import BadField, unsupported
 
 MAX_INPUTS = 2048
 INPUTS_PER_JOB = 128
-"""A job is one call of its model, which must end within `timeout_s` and holds up other callers."""
+"""So that replicas can share a long request, and an upstream gets calls that it can take."""
 
 _Text = Annotated[str, msgspec.Meta(min_length=1)]
 
