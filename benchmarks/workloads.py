@@ -138,6 +138,14 @@ def _passages(source, rng):
     return [{"input": text} for text in texts]
 
 
+def _searches(source, rng):
+    def search():
+        documents = _texts(source, _spaced(20, 160, 32, rng), lambda: _news(rng, 12))
+        return {"query": f"Who {rng.choice(_DID)} {rng.choice(_WHAT)}?", "documents": documents}
+
+    return [{"input": search()} for _ in range(16)]
+
+
 def _chats(_source, rng):
     # The chat template adds its own system prompt, which is the prefix that all of them share.
     return [
@@ -210,5 +218,6 @@ SST2 = Workload(
 )
 MINILM = Workload("minilm", "embedding", "sentence-transformers/all-MiniLM-L6-v2", _passages)
 CHAT = Workload("chat", "text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", _chats, ("text",))
+MARCO = Workload("marco", "rerank", "cross-encoder/ms-marco-MiniLM-L6-v2", _searches)
 IRIS = Workload("iris", "sklearn", str(OUTPUT / "iris" / "model.joblib"), _flowers)
 WORKLOADS = {workload.name: workload for workload in (FLAN, BART, SST2, MINILM, CHAT, IRIS)}
