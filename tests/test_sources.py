@@ -158,12 +158,37 @@ LORA = ["adapter_config.json", "adapter_model.safetensors"]
         ("onnx", [*SHARDS, "onnx/model.onnx"], ["onnx/model.onnx"]),
         ("onnx", ["net.onnx", "net.onnx_data"], ["net.onnx", "net.onnx_data"]),
         ("sklearn", ["model.pkl", "model.skops"], ["model.skops"]),
+        ("sklearn", ["model.pkl", "shaping.py"], ["model.pkl", "shaping.py"]),
     ],
 )
 def test_only_what_the_runtime_reads_is_downloaded(
     runtime: str, weights: list[str], expected: list[str]
 ) -> None:
     assert needed_files([*SETTINGS, *OTHER_FORMATS, POOLING, *weights], runtime) == expected
+
+
+@pytest.mark.parametrize("runtime", ["embedding", "rerank"])
+def test_every_module_of_a_sentence_transformer_comes_with_one_copy_of_its_weights(runtime):
+    needed = [
+        "modules.json",
+        "0_Transformer/vocab.txt",
+        "0_Transformer/model.safetensors",
+        "1_Router/query_0_Dense/config.json",
+        "1_Router/query_0_Dense/pytorch_model.bin",
+        "head/config.json",
+        "head/model.safetensors",
+    ]
+    needless = ["0_Transformer/pytorch_model.bin", "0_Transformer/onnx/model.onnx", "eval/a.json"]
+
+    assert sorted(needed_files(needed + needless, runtime, ["", "head"])) == sorted(needed)
+
+
+@pytest.mark.parametrize("runtime", ["transformers", "speech-to-text"])
+def test_processors_are_downloaded_and_other_precisions_are_not(runtime):
+    needed = ["preprocessor_config.json", "qformer_tokenizer/vocab.txt", "model.safetensors"]
+    needless = ["model-fp16.safetensors", "model.fp32.safetensors", "pytorch_model.bin"]
+
+    assert needed_files(needed + needless, runtime) == needed
 
 
 def test_a_hub_model_is_known_by_its_commit_and_works_offline_once_cached(tmp_path: Path) -> None:

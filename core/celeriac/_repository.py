@@ -84,10 +84,11 @@ class ModelEntry:
             return self
         if self.manifest.runtime not in CHECKPOINT_RUNTIMES:
             raise ConfigError(
-                f"--dtype is for the text runtimes, and {self.name} has the "
+                f"--dtype is for transformers checkpoints, and {self.name} has the "
                 f"{self.manifest.runtime} runtime."
             )
-        return replace(self, manifest=self.manifest.model_copy(update={"dtype": dtype}))
+        keys = self.manifest.model_dump(exclude_unset=True) | {"dtype": dtype}
+        return replace(self, manifest=parse_manifest(keys, self.name))
 
 
 @dataclass
@@ -224,7 +225,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _from_checkpoint(folder: Path) -> Repository:
-    keys = {"runtime": pick_runtime(folder), "source": "."}
+    keys = pick_runtime(folder) | {"source": "."}
     return Repository({folder.name: _entry(folder.name, keys, folder / MANIFEST_FILE)})
 
 
@@ -235,5 +236,5 @@ def _from_hub(source: str) -> Repository:
             f"{source} is not a folder. Give a model repository, one model's folder, "
             "or a Hugging Face id such as google/flan-t5-small."
         )
-    manifest = Manifest(runtime=pick_runtime(source), source=source)
+    manifest = Manifest(**pick_runtime(source), source=source)
     return Repository({hub_id["name"]: ModelEntry(hub_id["name"], None, manifest)})

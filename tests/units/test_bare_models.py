@@ -11,7 +11,7 @@ from celeriac._settings import Settings
 from celeriac.errors import ConfigError
 from celeriac_workers.worker.catalog import read_catalog
 
-LLAMA = {"architectures": ["LlamaForCausalLM"]}
+LLAMA = {"architectures": ["LlamaForCausalLM"], "vocab_size": 8}
 FETCH = """
 import pathlib, sys
 from celeriac._repository import read_repository
@@ -66,7 +66,7 @@ def test_a_checkpoint_or_an_adapter_in_a_folder_gets_its_runtime(tmp_path, files
 @pytest.mark.parametrize(
     ("adapter", "said"),
     [
-        ({"task_type": "TOKEN_CLS"}, r"No runtime serves .*TOKEN_CLS"),
+        ({"task_type": "QUESTION_ANS"}, r"No runtime serves .*QUESTION_ANS"),
         ({"base_model_name_or_path": None}, "names no folder or Hub id"),
         ([], "should hold a JSON object"),
     ],

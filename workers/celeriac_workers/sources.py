@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import json
 import logging
 import os
 import re
@@ -14,6 +15,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from celeriac._adapters import ADAPTER_CONFIG
+from celeriac._runtime_choice import MODULES
 from celeriac.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -25,20 +27,23 @@ HUB_ID = re.compile(r"(?P<repo>(\w[\w.-]*/)?\w[\w.-]*)(@(?P<revision>\S+))?")
 MODEL_FILE = re.compile(r".*\.(joblib|pickle|pkl|skops|onnx|safetensors|bin|py)")
 
 # Patterns for a Hub repository's files. Of the weights, the first kind that it has is taken.
-TORCH_WEIGHTS = (r"model(-.+)?\.safetensors", r"pytorch_model(-.+)?\.bin")
+TORCH_WEIGHTS = (r"model((\.safetensors)?-\d.*)?\.safetensors", r"pytorch_model(-\d.*)?\.bin")
 ADAPTER_WEIGHTS = (r"adapter_model\.safetensors", r"adapter_model\.bin")
 TORCH_SETTINGS = (
-    r"[^/]+\.(json|txt|model|spm|codes|jinja|tiktoken)|additional_chat_templates/[^/]+\.jinja"
+    r"(\w+_(tokenizer|processor)/)?[^/]+\.(json|txt|model|spm|codes|jinja|tiktoken|tokenizer)"
+    r"|additional_chat_templates/[^/]+\.jinja"
 )
 WEIGHTS = {
     "sklearn": (r"[^/]+\.skops", r"[^/]+\.joblib", r"[^/]+\.(pickle|pkl)"),
     "mlflow": (r".+",),
     "onnx": (r"model\.onnx.*", r"onnx/model\.onnx.*", r"[^/]+\.onnx.*"),
 }
-SENTENCE_MODULES = r"\d+_\w+/[^/]+\.(json|safetensors|bin)"
+# How sentence-transformers names a module's folder: 1_Pooling, or 2_Router/query_0_Dense.
+MODULE_FOLDER = r"((\w+_)?\d+_[A-Z]\w*/)+"
 
 ADAPTER = "adapter"
 """Stands for the runtime where only an adapter is wanted, without any weights beside it."""
+MODULE_RUNTIMES = ("embedding", "rerank", ADAPTER)
 
 # What S3 and HTTP servers change when a file does.
 REMOTE_STAMPS = ("ETag", "Last-Modified", "size")
@@ -115,15 +120,20 @@ def _fetch_from_hub(repo: str, revision: str | None, runtime: str, as_path: Path
         log.info("Using the cached copy of %s, as the Hub gave no answer: %s", repo, error)
         return Fetched(cached, cached.name[:FINGERPRINT_LENGTH])
 
-    names = needed_files([file.rfilename for file in info.siblings or ()], runtime)
+    def download(name: str) -> Path:
+        try:
+            return Path(hf_hub_download(repo, name, revision=info.sha))
+        except Exception as error:
+            raise ConfigError(_explain_hub_error(error, repo, revision, as_path)) from error
+
+    listed = [file.rfilename for file in info.siblings or ()]
+    has_modules = MODULES in listed and runtime in MODULE_RUNTIMES
+    names = needed_files(listed, runtime, _module_paths(download(MODULES)) if has_modules else ())
     if not names and runtime == ADAPTER:
         raise ConfigError(f"{repo} on the Hub is not an adapter in peft's format.")
     if not names:
         raise ConfigError(f"{repo} on the Hub has no weights that the {runtime} runtime can load.")
-    try:
-        paths = [Path(hf_hub_download(repo, name, revision=info.sha)) for name in names]
-    except Exception as error:
-        raise ConfigError(_explain_hub_error(error, repo, revision, as_path)) from error
+    paths = [download(name) for name in names]
     # Asking by the revision's name records its commit for offline use. This comes last, so that
     # the name never leads to half a download, and the model is whole even if it fails.
     with suppress(Exception):
@@ -132,22 +142,38 @@ def _fetch_from_hub(repo: str, revision: str | None, runtime: str, as_path: Path
     return Fetched(snapshot, snapshot.name[:FINGERPRINT_LENGTH])
 
 
-def needed_files(names: Sequence[str], runtime: str) -> list[str]:
+def _module_paths(file: Path) -> list[str]:
+    try:
+        return [module["path"] for module in json.loads(file.read_bytes())]
+    except (ValueError, TypeError, KeyError) as error:
+        raise ConfigError(f"{file} is no list of modules: {error!r}") from None
+
+
+def needed_files(names: Sequence[str], runtime: str, module_paths: Sequence[str] = ()) -> list[str]:
     """Those of a Hub repository's files that `runtime` reads, or none if it has no weights."""
 
-    def matching(pattern: str) -> list[str]:
-        return [name for name in names if re.fullmatch(pattern, name)]
+    def matching(pattern: str, folder: str = "") -> list[str]:
+        return [name for name in names if re.fullmatch(f"{re.escape(folder)}({pattern})", name)]
 
-    def first_kind(patterns: Sequence[str]) -> list[str]:
-        return next(filter(None, map(matching, patterns)), [])
+    def first_kind(patterns: Sequence[str], folder: str = "") -> list[str]:
+        return next(filter(None, (matching(pattern, folder) for pattern in patterns)), [])
 
     if runtime in WEIGHTS:
-        return first_kind(WEIGHTS[runtime])
+        weights = first_kind(WEIGHTS[runtime])
+        # A pickle imports the classes that it names.
+        return weights + matching(r".+\.py") if weights and runtime == "sklearn" else weights
     weights = [] if runtime == ADAPTER else first_kind(TORCH_WEIGHTS)
     if ADAPTER_CONFIG in names:
         weights += first_kind(ADAPTER_WEIGHTS)
-    modules = matching(SENTENCE_MODULES) if runtime in ("embedding", ADAPTER) else []
-    return matching(TORCH_SETTINGS) + modules + weights if weights else []
+    elif runtime == ADAPTER:
+        return []
+    settings = matching(TORCH_SETTINGS)
+    if runtime in MODULE_RUNTIMES:
+        folders = {match[0] for name in names if (match := re.match(MODULE_FOLDER, name))}
+        for folder in sorted(folders | {f"{path}/" for path in module_paths}):
+            settings += matching(TORCH_SETTINGS, folder)
+            weights += first_kind(TORCH_WEIGHTS, folder)
+    return settings + weights if weights else []
 
 
 def _cached_snapshot(repo: str, revision: str | None, runtime: str) -> Path | None:
