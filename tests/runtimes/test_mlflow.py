@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from collections.abc import Callable
@@ -8,11 +9,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LinearRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
 
 from celeriac.errors import ConfigError, InvalidInput
 from celeriac_workers.runtimes.base import Setup
-from celeriac_workers.runtimes.mlflow import Pyfunc, load
+from celeriac_workers.runtimes.mlflow import BareEstimator, Pyfunc, load
 from celeriac_workers.runtimes.sklearn import import_skops
 
 # isort: split
@@ -20,8 +25,9 @@ from celeriac_workers.runtimes.sklearn import import_skops
 import mlflow.pyfunc
 import mlflow.sklearn
 from mlflow.models import ModelSignature, infer_signature
+from mlflow.pyfunc import scoring_server
 from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema, TensorSpec
-from mlflow.types.schema import Array
+from mlflow.types.schema import Array, Map, Object, Property
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -36,7 +42,7 @@ PEOPLE = [ColSpec("string", "name"), ColSpec("long", "age"), ColSpec("double", "
 def serve(tmp_path: Path) -> Serve:
     """Save a function of (input, params) as a Python model, and load it."""
 
-    def serve(function: Any, inputs: Any = None, params: Any = None) -> Pyfunc:
+    def serve(function: Any, inputs: Any = None, params: Any = None, **options: Any) -> Pyfunc:
         class Model(mlflow.pyfunc.PythonModel):
             def predict(self, context, model_input, params=None):
                 return function(model_input, params)
@@ -45,7 +51,7 @@ def serve(tmp_path: Path) -> Serve:
         mlflow.pyfunc.save_model(
             tmp_path, python_model=Model(), signature=signature, pip_requirements=[]
         )
-        return load(Setup(tmp_path))
+        return load(Setup(tmp_path, options=options))
 
     return serve
 
@@ -73,6 +79,8 @@ def test_an_estimator_answers_as_pyfunc_does(tmp_path: Path, features: Any, sign
 
     expected = mlflow.pyfunc.load_model(tmp_path).predict(features)
     assert [len(output) for output in outputs] == [1, 3]
+    is_cast = signed and np.asarray(features).dtype == np.float32
+    assert isinstance(model, BareEstimator) != is_cast
     assert_allclose(np.concatenate(outputs), expected, rtol=1e-6)
     with pytest.raises(InvalidInput, match="NaN"):
         model.predict([[[3.1, None]]], {})
@@ -98,7 +106,7 @@ def test_columns_arrive_in_the_signatures_order_and_types(serve: Serve) -> None:
 
 def test_an_optional_column_is_not_lent_to_a_neighbour(serve: Serve) -> None:
     columns = [ColSpec("double", "a"), ColSpec("double", "b", required=False)]
-    model = serve(lambda frame, _: frame, columns)
+    model = serve(lambda frame, _: frame, columns, independent_rows=True)
 
     outputs = model.predict([[{"a": 1}], [{"a": 2, "b": 3}], [{"a": 4}]], {})
 
@@ -107,7 +115,9 @@ def test_an_optional_column_is_not_lent_to_a_neighbour(serve: Serve) -> None:
 
 def test_dates_and_arrays_are_converted(serve: Serve) -> None:
     columns = [ColSpec("datetime", "day"), ColSpec(Array("double"), "sales")]
-    model = serve(lambda frame, _: frame.day.dt.year + frame.sales.map(sum), columns)
+    model = serve(
+        lambda frame, _: frame.day.dt.year + frame.sales.map(sum), columns, independent_rows=True
+    )
 
     outputs = model.predict([[["2020-02-29", [1, 2]]], [["2021-01-01T08:00:00", [0.5]]]], {})
 
@@ -143,12 +153,6 @@ def test_named_tensors_come_and_go_as_objects(serve: Serve) -> None:
     assert model.signature["layout"] == "tensors"
 
 
-def test_without_a_signature_lists_make_an_array_and_objects_a_frame(serve: Serve) -> None:
-    model = serve(lambda data, _: [type(data).__name__] * len(data))
-
-    assert model.predict([[[1]], [{"a": 1}], ["a"]], {}) == [["ndarray"], ["DataFrame"], ["list"]]
-
-
 def test_without_a_signature_deeper_lists_make_a_numeric_tensor(serve: Serve) -> None:
     model = serve(lambda images, _: [f"{images.dtype}{images.shape[1:]}"] * len(images))
 
@@ -171,7 +175,7 @@ def test_a_model_with_type_hints_gets_the_list_itself(tmp_path: Path) -> None:
 
 
 def test_one_answer_for_all_rows_is_given_to_each_job_for_its_own(serve: Serve) -> None:
-    model = serve(lambda rows, _: {"total": int(rows.sum())})
+    model = serve(lambda rows, _: {"total": int(rows.sum())}, independent_rows=True)
 
     assert model.predict([[[1], [2]], [[10]]], {}) == [{"total": 3}, {"total": 10}]
 
@@ -193,7 +197,7 @@ def test_params_reach_predict_with_their_defaults(serve: Serve) -> None:
         ({"name": "Ann", "age": 30}, r"Row 1 lacks the columns \['height'\]"),
         (["Ann", 30.5, 2], "whole numbers in column 'age', not 30.5"),
         (["Ann", 30, "tall"], "numbers in column 'height', not 'tall'"),
-        ([7, 30, 2], "^Incompatible input types for column name"),
+        ([7, 30, 2], "strings in column 'name', not 7"),
     ],
 )
 def test_bad_rows_are_explained(serve: Serve, row: Any, message: str) -> None:
@@ -248,3 +252,118 @@ print("torch" in sys.modules)
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
 
     assert printed == "False\n"
+
+
+def as_seen(data, params):
+    """Each row's values with their types, as the model got them."""
+    if isinstance(data, pd.DataFrame):
+        return [repr((data.dtypes.to_dict(), row)) for row in data.to_dict("records")]
+    array = data["x"] if isinstance(data, dict) else data
+    return [repr((array.dtype, row)) for row in array]
+
+
+EVERY_TYPE = [
+    ColSpec("binary", "photo"),
+    ColSpec("boolean", "member"),
+    ColSpec("datetime", "day"),
+    ColSpec("float", "height"),
+    ColSpec("integer", "age"),
+    ColSpec("string", "city"),
+    ColSpec(Array("double"), "sales"),
+    ColSpec(Map("long"), "counts"),
+    ColSpec(Object([Property("zip", "string")]), "address"),
+    ColSpec("string", "note", required=False),
+]
+RECORD = {
+    "photo": "iVBORw==",
+    "member": True,
+    "day": "2020-02-29",
+    "height": 2,
+    "age": 30,
+    "city": "Oslo",
+    "sales": [1.5, 2.0],
+    "counts": {"a": 1},
+    "address": {"zip": "0150"},
+}
+NULLS = RECORD | {"member": None, "day": None, "height": None, "city": None}
+FLOATS = np.dtype("float32")
+
+
+@pytest.mark.parametrize(
+    ("signature", "member", "jobs"),
+    [
+        (
+            EVERY_TYPE,
+            "dataframe_records",
+            [[RECORD], [NULLS], [RECORD | {"age": 8.0}], [RECORD | {"note": "a"}, NULLS]],
+        ),
+        ([ColSpec("string"), ColSpec("float")], "dataframe_records", [[["a", 1]], [["b", 0.1]]]),
+        ([TensorSpec(FLOATS, (-1, 2))], "inputs", [[[1, 2]], [[0.1, None], [3, 4]]]),
+        ([TensorSpec(FLOATS, (-1,), "x")], "inputs", [{"x": [1]}, {"x": [0.1, 2]}]),
+        (None, "inputs", [[1, 2], [3], [0.5], ["a"], ["bc"], [["a", 1]], [[1, None]], [[True]]]),
+        (
+            None,
+            "dataframe_records",
+            [[{"a": 1}], [{"a": 2}], [{"a": None}], [{"a": 1}, {"b": "c"}]],
+        ),
+    ],
+    ids=["columns", "unnamed columns", "tensor", "named tensor", "lists", "objects"],
+)
+def test_jobs_that_share_a_call_arrive_as_each_would_from_mlflows_server(
+    serve, tmp_path, signature, member, jobs
+):
+    outputs = serve(as_seen, signature, independent_rows=True).predict(jobs, {})
+
+    model = mlflow.pyfunc.load_model(tmp_path)
+    schema = model.metadata.get_input_schema()
+    answers = [
+        scoring_server.invocations(json.dumps({member: job}), "application/json", model, schema)
+        for job in jobs
+    ]
+    assert outputs == [json.loads(answer.response)["predictions"] for answer in answers]
+
+
+def test_bytes_are_taken_for_a_binary_column_and_narrow_numbers_in_arrays(serve):
+    columns = [ColSpec("binary", "photo"), ColSpec(Array("float"), "sales")]
+    model = serve(lambda frame, _: [(frame.photo[0], sum(frame.sales[0]))], columns)
+
+    assert model.predict([[[b"\x89PNG", [1, 2]]]], {}) == [[(b"\x89PNG", 3)]]
+
+
+def test_a_word_is_not_taken_for_true(serve):
+    with pytest.raises(InvalidInput, match="true or false in column 'member'"):
+        serve(as_seen, [ColSpec("boolean", "member")]).predict([["false"]], {})
+
+
+@pytest.mark.parametrize("signed", [True, False])
+def test_an_estimators_imputer_fills_a_lone_null(tmp_path, signed):
+    shops = pd.DataFrame({"city": ["Oslo", "Oslo", "Rome", None], "size": [1.0, 2, 3, 5]})
+    city = make_pipeline(SimpleImputer(strategy="constant"), OneHotEncoder(handle_unknown="ignore"))
+    columns = make_column_transformer((city, ["city"]), remainder="passthrough")
+    estimator = make_pipeline(columns, LinearRegression()).fit(shops, [1, 2, 7, 20])
+    signature = infer_signature(shops) if signed else None
+    mlflow.sklearn.save_model(
+        estimator, tmp_path, signature=signature, serialization_format="pickle", pip_requirements=[]
+    )
+
+    (output,) = load(Setup(tmp_path)).predict([[{"city": None, "size": 5}]], {})
+
+    assert_allclose(output, estimator.predict(shops)[3:])
+
+
+def test_a_python_model_never_sees_another_jobs_rows_unless_it_is_declared_safe(serve):
+    model = serve(lambda frame, _: frame.fillna(frame.mean()).a, [ColSpec("double", "a")])
+    for _ in range(10):
+        model.predict([[1], [2]], {})
+
+    assert_allclose(model.predict([[1, None], [100]], {})[0], [1, 1])
+
+
+def test_a_param_that_mlflow_would_drop_is_refused(serve, tmp_path):
+    model = serve(as_seen, PEOPLE, ParamSchema([ParamSpec("scale", "double", 1.0)]))
+    save_wine(tmp_path / "wine", WINES)
+
+    with pytest.raises(InvalidInput, match=r"\['scael'\]. This model takes scale"):
+        model.predict([[["Ann", 30, 2]]], {"scael": 2})
+    with pytest.raises(InvalidInput, match=r"\['method'\]. This model takes none"):
+        load(Setup(tmp_path / "wine")).predict([[[3, 9]]], {"method": "predict_proba"})

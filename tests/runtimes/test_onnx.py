@@ -9,7 +9,9 @@ import pytest
 
 from celeriac.errors import ConfigError, InvalidInput
 from celeriac_workers.runtimes.base import Setup
+from celeriac_workers.runtimes.merging import TRIAL_CALLS
 from celeriac_workers.runtimes.onnx import Graph, load
+from celeriac_workers.runtimes.onnx_rows import find_row_mixer
 
 Build = Callable[..., Graph]
 
@@ -86,6 +88,7 @@ def test_a_converted_classifier_gives_labels_and_probabilities(tmp_path: Path) -
     classifier = LogisticRegression().fit(rows, ["low", "low", "high", "high"])
     onnx.save(to_onnx(classifier, rows), tmp_path / "model.onnx")
 
+    assert find_row_mixer(tmp_path / "model.onnx") is None
     _, output = load(Setup(tmp_path)).predict([{"X": [[0], [1]]}, {"X": [[3]]}], {})
 
     high, low = classifier.predict_proba([[3]])[0]
@@ -141,3 +144,57 @@ def test_a_damaged_file_is_named(tmp_path: Path) -> None:
 
     with pytest.raises(ConfigError, match=r"Can't load .*model\.onnx"):
         load(Setup(tmp_path))
+
+
+def test_a_dynamically_quantized_graph_gives_each_job_its_own_scale(tmp_path):
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 17]> graph (float[N, 2] x) => (float[N, 1] y)'
+        "<float[2, 1] w = {1, 1}> { y = MatMul(x, w) }"
+    )
+    quantize_dynamic(model, tmp_path / "model.onnx", weight_type=QuantType.QUInt8)
+    graph = load(Setup(tmp_path))
+    for _ in range(TRIAL_CALLS + 2):
+        ys(graph, {"x": [[1, 2]]}, {"x": [[2, 1]]})
+
+    small, _ = ys(graph, {"x": [[1, 2]]}, {"x": [[5000, 1]]})
+
+    assert small == graph.session.run(None, {"x": np.float32([[1, 2]])})[0].tolist()
+    assert small == [[pytest.approx(3, abs=0.01)]]
+
+
+@pytest.mark.parametrize(
+    ("body", "mixer"),
+    [
+        ("m = ReduceMax<axes = [1]>(x) y = Div(x, m)", None),
+        ("y = Softmax(x)", None),
+        ("w = Constant<value = float[2, 2] {1, 2, 3, 4}>() y = MatMul(x, w)", None),
+        ("a = Constant<value_ints = [-1]>() s = ReduceSum(x, a) y = Sub(x, s)", None),
+        ("m = ReduceMax(x) y = Min(x, m)", "ReduceMax"),
+        ("m = ReduceMax<axes = [-2]>(x) y = Min(x, m)", "ReduceMax"),
+        ("a = Constant<value_int = 0>() y = CumSum(x, a)", "CumSum"),
+        ("t = Transpose(x) m = ReduceMax<axes = [1]>(t) y = Min(x, m)", "Transpose"),
+        ("s = Constant<value_ints = [1, -1]>() r = Reshape(x, s) y = Softmax(r)", "Reshape"),
+        ("m = ReduceMax<axes = [1], keepdims = 0>(x) y = Min(x, m)", "Min"),
+        ("i = ArgMax<axis = 1, keepdims = 0>(x) y = Gather(x, i)", "Gather"),
+        ("y = Gemm<transB = 1>(x, x)", "Gemm"),
+        ("y = MeanVarianceNormalization<axes = [0]>(x)", "MeanVarianceNormalization"),
+    ],
+)
+def test_the_operator_through_which_rows_meet_is_found(tmp_path, body, mixer):
+    header = '<ir_version: 8, opset_import: ["" : 17]> graph (float[N, 2] x) => (float[?, ?] y)'
+    onnx.save(onnx.parser.parse_model(f"{header} {{ {body} }}"), tmp_path / "net.onnx")
+
+    assert find_row_mixer(tmp_path / "net.onnx") == mixer
+
+
+def test_bytes_in_a_tensor_of_strings_are_its_text(build):
+    echo = build("(string[N] x) => (string[N] y) { y = Identity(x) }")
+
+    assert ys(echo, {"x": ["é".encode()]}) == [["é"]]
+
+
+def test_a_param_is_refused_by_name(build):
+    with pytest.raises(InvalidInput, match="top_k"):
+        build(DOUBLE).predict([{"x": [[1, 2]]}], {"top_k": 1})

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from celeriac_workers.runtimes.base import Params, Predictor, is_out_of_memory
+from celeriac.errors import ConfigError, InvalidInput
+from celeriac_workers.runtimes.base import Annotated, Params, Predictor, Setup, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
-# No model format says whether rows affect one another, so the first merged calls are checked.
+INDEPENDENT_ROWS = "independent_rows"
+# Reading a model can miss how its rows affect one another, so the first merged calls are checked.
 TRIAL_CALLS = 8
 # As a share of the largest value. Half precision rounds differently at each batch size.
 TOLERANCE = 0.01
@@ -29,6 +31,7 @@ class Part:
     rows: int
     kind: Hashable | None
     """Parts of one kind can be joined without changing any of them. None joins nothing."""
+    warnings: Sequence[str] = ()
 
 
 class Layout(ABC):
@@ -47,16 +50,43 @@ class Layout(ABC):
     def join(self, parts: list[Part]) -> Any: ...
 
 
+def may_merge(setup: Setup, find_row_mixer: Callable[[], str | None]) -> bool:
+    """Whether jobs may share a call. No sample of calls can show that of unknown code."""
+    declared = setup.options.get(INDEPENDENT_ROWS)
+    if declared is not None:
+        if not isinstance(declared, bool):
+            raise ConfigError(f"options.{INDEPENDENT_ROWS} must be true or false.")
+        return declared
+    if mixer := find_row_mixer():
+        log.info(
+            "Each job gets its own call, as one row might change another through %s. If it can't, "
+            "set options.%s to true.",
+            mixer,
+            INDEPENDENT_ROWS,
+        )
+    return mixer is None
+
+
+def refuse_unknown_params(params: Params, known: Collection[str] = ()) -> None:
+    if unknown := sorted(params.keys() - known):
+        takes = ", ".join(known) or "none"
+        raise InvalidInput(f"Unknown params {unknown!s:.200}. This model takes {takes}.")
+
+
 class MergingPredictor(Predictor):
     signature: dict[str, Any]
     """The inputs, outputs and layout in Open Inference terms, as plain JSON."""
 
     def __init__(
-        self, layout: Layout, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]
+        self,
+        layout: Layout,
+        inputs: list[dict[str, Any]],
+        outputs: list[dict[str, Any]],
+        merges: bool,
     ) -> None:
         self.signature = {"inputs": inputs, "outputs": outputs, "layout": layout.name}
         self._layout = layout
-        self._merges = True
+        self._merges = merges
         self._trials_left = TRIAL_CALLS
 
     @abstractmethod
@@ -75,7 +105,8 @@ class MergingPredictor(Predictor):
         for group in groups.values():
             answers = self._answer([parts[index] for index in group], params)
             for index, answer in zip(group, answers, strict=True):
-                outputs[index] = answer
+                warnings = parts[index].warnings
+                outputs[index] = Annotated(answer, warnings) if warnings else answer
         return outputs
 
     def _answer(self, parts: list[Part], params: Params) -> list[Any]:

@@ -6,11 +6,13 @@ import re
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from celeriac.errors import ConfigError, InvalidInput
 from celeriac_workers.runtimes.base import Params, Setup
-from celeriac_workers.runtimes.merging import MergingPredictor
+from celeriac_workers.runtimes.merging import MergingPredictor, may_merge, refuse_unknown_params
 from celeriac_workers.runtimes.model_files import find_model_file
+from celeriac_workers.runtimes.onnx_rows import find_row_mixer
 from celeriac_workers.runtimes.tensors import ANY_SIZE, NamedTensors, Tensor
 
 # ONNX Runtime reads this once, as it is imported.
@@ -28,7 +30,7 @@ NUMPY_NAMES = {"float": "float32", "string": "object"}
 
 
 class Graph(MergingPredictor):
-    def __init__(self, session: Any) -> None:
+    def __init__(self, session: Any, merges: bool) -> None:
         self.session = session
         for node in session.get_inputs():
             if not TENSOR_TYPE.fullmatch(node.type):
@@ -40,11 +42,14 @@ class Graph(MergingPredictor):
             NamedTensors(inputs),
             [tensor.describe() for tensor in inputs],
             [tensor.describe() for tensor in outputs],
+            merges,
         )
 
     def call(self, data: Any, params: Params) -> dict[str, Any]:
+        refuse_unknown_params(params)
+        feed = {name: _as_text(it) if it.dtype == object else it for name, it in data.items()}
         try:
-            values = self.session.run(self._output_names, data)
+            values = self.session.run(self._output_names, feed)
         except InvalidArgument as error:
             raise InvalidInput(str(error).partition("INVALID_ARGUMENT : ")[2]) from error
         return dict(zip(self._output_names, values, strict=True))
@@ -61,7 +66,16 @@ def load(setup: Setup) -> Graph:
         session = onnxruntime.InferenceSession(file, options, _providers(setup.device))
     except Exception as error:
         raise ConfigError(f"Can't load {file}: {error}") from error
-    return Graph(session)
+    return Graph(session, may_merge(setup, lambda: find_row_mixer(file)))
+
+
+def _as_text(strings: NDArray[Any]) -> NDArray[Any]:
+    """ONNX Runtime would take bytes for their Python literal, b'...'."""
+    try:
+        texts = [it.decode() if isinstance(it, bytes) else it for it in strings.flat]
+    except UnicodeDecodeError:
+        raise InvalidInput("Bytes in a tensor of strings must be UTF-8.") from None
+    return np.array(texts, dtype=object).reshape(strings.shape)
 
 
 def _providers(device: str) -> list[str]:

@@ -12,7 +12,15 @@ from sklearn.pipeline import Pipeline
 
 from celeriac.errors import ConfigError, InvalidInput
 from celeriac_workers.runtimes.base import Params, Setup
-from celeriac_workers.runtimes.merging import Layout, MergingPredictor, Part
+from celeriac_workers.runtimes.estimators import find_row_mixer, nulls_for
+from celeriac_workers.runtimes.merging import (
+    Layout,
+    MergingPredictor,
+    Part,
+    may_merge,
+    refuse_unknown_params,
+)
+from celeriac_workers.runtimes.model_code import ModelCode
 from celeriac_workers.runtimes.model_files import find_model_file
 from celeriac_workers.runtimes.tables import (
     Columns,
@@ -49,31 +57,46 @@ NUMERIC_MODULES = (
 class Estimator(MergingPredictor):
     can_break_process = False
 
-    def __init__(self, estimator: Any) -> None:
+    def __init__(self, estimator: Any, code: ModelCode, merges: bool) -> None:
         self._estimator = estimator
+        self._code = code
         self._methods = [method for method in METHODS if hasattr(estimator, method)]
         layout = layout_for(estimator)
         outputs = [_describe_output(estimator, method) for method in self._methods]
-        super().__init__(layout, describe_inputs(layout), outputs)
+        super().__init__(layout, describe_inputs(layout), outputs, merges)
 
     def call(self, data: Any, params: Params) -> Any:
         method = params.get("method", self._methods[0])
-        if unknown := params.keys() - {"method"}:
-            raise InvalidInput(f"Unknown params {sorted(unknown)}; the only one is 'method'.")
+        refuse_unknown_params(params, ["method"])
         if method not in self._methods:
             raise InvalidInput(f"This model's methods are {self._methods}, not {method!r}.")
+        self._code.activate()
         return call_estimator(self._estimator, method, data)
 
 
 def load(setup: Setup) -> Estimator:
     file = find_model_file(setup.source, FILES)
+    code = ModelCode(file.parent, setup.folder)
+    code.activate()
     try:
         estimator = _read(file)
     except Exception as error:
-        raise ConfigError(f"Can't load {file}: {type(error).__name__}: {error}") from error
+        cause = f"{type(error).__name__}: {error}{_remedy(error)}"
+        raise ConfigError(f"Can't load {file}: {cause}") from error
     if not any(hasattr(estimator, method) for method in METHODS):
         raise ConfigError(f"{file} holds a {type(estimator).__name__}, which is not an estimator.")
-    return Estimator(estimator)
+    return Estimator(estimator, code, may_merge(setup, lambda: find_row_mixer(estimator)))
+
+
+def _remedy(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        return ". Install it, or put its code in the model's folder."
+    if isinstance(error, AttributeError) and "__main__" in str(error):
+        return (
+            ". The script that saved the model defined that itself. Move it to a module in the "
+            "model's folder, import it from there, and save the model again."
+        )
+    return ""
 
 
 def _read(file: Path) -> Any:
@@ -103,6 +126,10 @@ def call_estimator(estimator: Any, method: str, data: Any) -> Any:
         raise
     except (ValueError, TypeError, KeyError) as error:
         raise InvalidInput(str(error).strip()) from error
+    return by_row(method, output)
+
+
+def by_row(method: str, output: Any) -> Any:
     if method == "predict_proba" and isinstance(output, list):
         # A classifier of several targets gives one array per target.
         return [list(row) for row in zip(*output, strict=True)]
@@ -121,7 +148,7 @@ def layout_for(estimator: Any) -> Layout:
         warnings.filterwarnings("ignore", "X does not have valid feature names")
         return Numbers(Columns(names, count))
     # Only the estimator knows which of its columns it drops.
-    return Inferred(Columns(names, count, optional=frozenset(names or ())))
+    return Inferred(Columns(names, count, optional=frozenset(names or ())), nulls_for(estimator))
 
 
 class _Texts(Verbatim):

@@ -12,12 +12,47 @@ from celeriac_workers.runtimes.merging import Layout, Part
 from celeriac_workers.runtimes.tensors import ANY_SIZE, describe, to_array
 
 FLOAT64 = np.dtype(np.float64)
+INT64_RANGE = range(-(2**63), 2**63)
 
 
 @dataclass(slots=True)
 class Table:
     names: tuple[str, ...] | None
     rows: list[list[Any]]
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Nulls:
+    """How an estimator wants its missing values, which a column of nothing but nulls can't show."""
+
+    text_columns: Collection[str] = ()
+    takes_none: bool = False
+    """It was fitted with None among its strings, where pandas has NaN."""
+
+    def frame(self, names: Sequence[str], rows: list[list[Any]]) -> Any:
+        import pandas
+
+        if not self.takes_none and not any(None in row for row in rows):
+            return pandas.DataFrame(rows, columns=list(names))
+        columns = zip(names, zip(*rows, strict=True), strict=True)
+        return pandas.DataFrame({name: self._column(name, cells) for name, cells in columns})
+
+    def text(self, cells: Sequence[Any]) -> Any:
+        import pandas
+
+        if self.takes_none:
+            return pandas.Series(cells, dtype=object)
+        return pandas.Series(with_nans(cells), dtype=pandas.Series([""]).dtype)
+
+    def _column(self, name: str, cells: Sequence[Any]) -> Any:
+        types = {type(cell) for cell in cells if cell is not None and cell is not np.nan}
+        is_text = types == {str} or (not types and name in self.text_columns)
+        return self.text(cells) if is_text else with_nans(cells)
+
+
+def with_nans(cells: Sequence[Any]) -> list[Any]:
+    return [np.nan if cell is None else cell for cell in cells]
 
 
 @dataclass(frozen=True)
@@ -38,7 +73,12 @@ class Columns:
         cells = [self._cells(row, number, names, count) for number, row in enumerate(rows, 1)]
         if self.names is None and self.count not in (None, count):
             raise InvalidInput(f"The rows have {count} columns; the model takes {self.count}.")
-        return Table(names, cells)
+        return Table(names, cells, self._warnings(rows))
+
+    def _warnings(self, rows: list[Any]) -> Sequence[str]:
+        keys = {key for row in rows if isinstance(row, dict) for key in row}
+        is_known = self.names is None or keys.issubset(self.names)
+        return () if is_known else ("unknown_columns_ignored",)
 
     def _names_in(self, rows: list[Any]) -> tuple[str, ...] | None:
         if not all(isinstance(row, dict) for row in rows):
@@ -104,6 +144,11 @@ def types_by_column(columns: Iterable[Sequence[Any]]) -> tuple[frozenset[type], 
     return tuple(frozenset(map(type, column)) for column in columns)
 
 
+def has_huge_integers(rows: list[list[Any]]) -> bool:
+    """One of those turns the other integers of its column into floats or objects."""
+    return any(type(cell) is int and cell not in INT64_RANGE for row in rows for cell in row)
+
+
 def joined_rows(parts: list[Part]) -> list[list[Any]]:
     return [row for part in parts for row in part.data.rows]
 
@@ -119,7 +164,7 @@ class Numbers(TableLayout):
 
     def read(self, input: Any) -> Part:
         table = self.columns.read(input)
-        return Part(table, len(table.rows), len(table.rows[0]))
+        return Part(table, len(table.rows), len(table.rows[0]), table.warnings)
 
     def join(self, parts: list[Part]) -> Any:
         array = to_array(joined_rows(parts), FLOAT64, "the rows")
@@ -131,6 +176,10 @@ class Numbers(TableLayout):
 class Inferred(TableLayout):
     """A data frame where the columns have names, else an array, typed as the job alone would be."""
 
+    def __init__(self, columns: Columns, nulls: Nulls) -> None:
+        super().__init__(columns)
+        self._nulls = nulls
+
     def read(self, input: Any) -> Part:
         rows = require_rows(input, self.columns.names or ())
         if self.columns.count is None and not any(isinstance(row, dict | list) for row in rows):
@@ -138,25 +187,25 @@ class Inferred(TableLayout):
         table = self.columns.read(rows)
         types = types_by_column(zip(*table.rows, strict=True))
         is_tensor = table.names is None and any(list in column for column in types)
-        return Part(table, len(rows), None if is_tensor else (table.names, types))
+        kind = None if is_tensor or has_huge_integers(table.rows) else (table.names, types)
+        return Part(table, len(rows), kind, table.warnings)
 
     def join(self, parts: list[Part]) -> Any:
         if not isinstance(parts[0].data, Table):
             return Verbatim().join(parts)
         names, rows = parts[0].data.names, joined_rows(parts)
         if names is not None:
-            import pandas
-
-            return pandas.DataFrame(rows, columns=list(names))
+            return self._nulls.frame(names, rows)
         types = {type(cell) for row in rows for cell in row}
         if types <= {bool, int, float, list}:
             try:
                 return np.array(rows)
             except ValueError:
                 raise InvalidInput("The lists in the rows differ in length.") from None
-        if types <= {bool, int, float, type(None)}:
-            return np.array(rows, dtype=FLOAT64)
-        return np.array(rows, dtype=object)
+        if self._nulls.takes_none:
+            return np.array(rows, dtype=object)
+        is_numeric = types <= {bool, int, float, type(None)} and not self._nulls.text_columns
+        return np.array(list(map(with_nans, rows)), dtype=FLOAT64 if is_numeric else object)
 
 
 class Verbatim(Layout):
@@ -177,10 +226,14 @@ def plain(output: Any) -> Any:
         return output.astype("datetime64[us]") if output.dtype.kind == "M" else output
     if isinstance(output, dict):
         return {name: plain(value) for name, value in output.items()}
+    if isinstance(output, list):
+        return [plain(item) for item in output]
+    if hasattr(output, "model_dump"):
+        return plain(output.model_dump())
     if isinstance(output, datetime):
         return None if output != output else output.isoformat()  # NaT differs from itself.
     if hasattr(output, "columns"):
-        return [plain(record) for record in output.to_dict("records")]
+        return plain(output.to_dict("records"))
     if hasattr(output, "to_numpy"):
         return plain(output.to_numpy())
     return output.toarray() if hasattr(output, "toarray") else output
