@@ -81,6 +81,13 @@ def litellm(url):
     check("responses", response.output[0].content[0].text == ANSWER)
     embedded = litellm.embedding(f"openai/{EMBEDDER}", TEXTS, **where)
     check("embeddings", are_embeddings([it["embedding"] for it in embedded.data]))
+    origin, search = url.removesuffix("/v1"), {"query": "What do banks charge?", "documents": TEXTS}
+    for provider, path in (("hosted_vllm", "/rerank"), ("jina_ai", "/v1"), ("cohere", "/v2")):
+        ranked = litellm.rerank(
+            f"{provider}/ranker", **search, top_n=1, api_base=origin, api_key="none"
+        )
+        best = [(it["index"], it["document"]["text"]) for it in ranked.results]
+        check(f"rerank at {path}", best == [(2, TEXTS[2])])
 
 
 def refuse_other_hosts(event, arguments):

@@ -26,6 +26,7 @@ QUIET = {
 MODELS = {
     "chat": ("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     "embedder": ("embedding", "sentence-transformers/all-MiniLM-L6-v2"),
+    "ranker": ("rerank", "cross-encoder/ms-marco-MiniLM-L6-v2"),
 }
 
 
