@@ -27,6 +27,10 @@ x-settings: &settings
   CELERIAC_REDIS_URL: *redis-url
   CELERIAC_LOG_FORMAT: json
 
+x-file-settings: &file-settings
+  <<: *settings
+  CELERIAC_FILES_URL: /files
+
 x-check: &check
   interval: 10s
   timeout: 5s
@@ -37,7 +41,7 @@ x-heartbeat: &heartbeat
   test: [CMD-SHELL, 'find "$$CELERIAC_HEARTBEAT_FILE" -mmin -1 | grep -q .']
 
 x-worker-settings: &worker-settings
-  <<: *settings
+  <<: *file-settings
   CELERIAC_HEARTBEAT_FILE: /tmp/heartbeat
   CELERIAC_DRAIN_S: "60"
   HF_TOKEN: ${HF_TOKEN:-}
@@ -46,7 +50,7 @@ x-worker: &worker
   <<: *role
   build: {context: ., dockerfile: workers/Dockerfile}
   command: [worker, /models]
-  volumes: ["model-cache:/cache"]
+  volumes: ["model-cache:/cache", "files:/files"]
   healthcheck: *heartbeat
   stop_grace_period: 75s # Longer than the drain.
 
@@ -103,8 +107,9 @@ services:
   gateway:
     <<: *role
     command: [gateway, /models]
+    volumes: ["files:/files"]
     environment:
-      <<: *settings
+      <<: *file-settings
       CELERIAC_DATABASE_URL: *database-url
       CELERIAC_HOST: 0.0.0.0
       CELERIAC_HTTP_PORT: "8000"
@@ -137,8 +142,9 @@ services:
   keeper:
     <<: *role
     command: [keeper]
+    volumes: ["files:/files"]
     environment:
-      <<: *settings
+      <<: *file-settings
       CELERIAC_DATABASE_URL: *database-url
       CELERIAC_HEARTBEAT_FILE: /tmp/heartbeat
       CELERIAC_WEBHOOK_SECRET: ${CELERIAC_WEBHOOK_SECRET:-}
@@ -162,3 +168,4 @@ volumes:
   redis:
   postgres:
   model-cache:
+  files:

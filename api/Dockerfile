@@ -2,10 +2,12 @@
 # From the repository's root: docker build -f api/Dockerfile -t celeriac-gateway .
 FROM python:3.11-slim-bookworm
 
+# A new volume gets the owner of the folder that it is mounted on, here /files.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends curl tini \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 celeriac
+    && useradd --uid 10001 celeriac \
+    && install -d -o 10001 /files
 
 WORKDIR /src
 COPY pyproject.toml hatch_build.py constraints.txt README.md ./
@@ -15,7 +17,7 @@ COPY core core
 COPY migrations migrations
 COPY workers workers
 RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install -c constraints.txt ".[gateway,worker,postgres]"
+    pip install -c constraints.txt ".[gateway,worker,postgres,s3]"
 
 # The gateway reads the manifests, so that it takes jobs for models that have no worker yet.
 COPY --chown=10001 models /models

@@ -7,7 +7,8 @@ FROM python:3.11-slim-bookworm
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ tini \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --create-home --home-dir /cache celeriac
+    && useradd --uid 10001 --create-home --home-dir /cache celeriac \
+    && install -d -o 10001 /files
 
 # Leave out transformers for an image without torch.
 ARG EXTRAS=transformers,sklearn,mlflow,onnx,s3

@@ -17,6 +17,7 @@ resources:
   - worker-cpu.yaml
   - worker-pegasus.yaml
   - model-cache.yaml
+  - files.yaml
   - disruption-budgets.yaml
   - network-policies.yaml
 
@@ -31,6 +32,8 @@ patches:
     target: {kind: Deployment}
   - path: patches/database.yaml
     target: {kind: Deployment, labelSelector: "role in (gateway, keeper)"}
+  - path: patches/files.yaml
+    target: {kind: Deployment, labelSelector: "role in (gateway, worker, keeper)"}
   - path: patches/heartbeat.yaml
     target: {kind: Deployment, labelSelector: "role in (worker, keeper)"}
   - path: patches/worker.yaml

@@ -86,6 +86,7 @@ class Deployment:
             "@postgres:5432": f"@127.0.0.1:{self.postgres.port}",
             "0.0.0.0": "127.0.0.1",
             "/models": stack.repository,
+            "/files": stack.folder / "files",
         }
         self.redis = Container(self, "redis").start("--bind", "127.0.0.1", "--port", redis_port)
         eventually(self.redis.is_healthy)

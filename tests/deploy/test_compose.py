@@ -11,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy import queries
-from tests.deploy.compose import Deployment
+from tests.deploy.compose import SERVICES, Deployment
 from tests.harness import ROOT, Api, eventually
 
 
@@ -41,6 +41,18 @@ def test_jobs_cross_both_gateways_and_both_workers_and_reach_postgres(deployment
         assert api.ended(job_id)["output"]["echo"] == {"gate": gate.name}
     eventually(lambda: {job["id"] for job in first.get("/v1/jobs").json()["jobs"]} >= set(ids))
     assert not deployment.stack.state.exists(), "The containers' file systems are read-only."
+
+
+def test_a_file_sent_to_one_gateway_is_an_input_through_the_other(deployment):
+    first, second = (gateway.api for gateway in deployment.gateways)
+    file_id = first.post("/v1/files", files={"file": ("a.txt", b"hello")}).json()["id"]
+
+    echoed = second.predict("echo", {"$file": file_id}).json()["output"]["echo"]
+
+    assert first.get(f"/v1/files/{echoed['$file']}/content").content == b"hello"
+    for name, service in SERVICES.items():
+        has_store = "CELERIAC_FILES_URL" in service["environment"]
+        assert has_store == ("files:/files" in service.get("volumes", ())), name
 
 
 def test_the_gateway_flower_and_redis_each_want_a_login(deployment):
