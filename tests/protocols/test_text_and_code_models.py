@@ -2,15 +2,21 @@
 
 import base64
 import json
+import subprocess
 
 import numpy as np
 import pytest
 import transformers
 from numpy.testing import assert_allclose
 
+from celeriac._manifest import Manifest
+from celeriac._repository import ModelEntry
+from celeriac_cli.serving.banner import curl_arguments
 from tests.harness import eventually
 from tests.protocols.clients import infer, tensor, triton_client, triton_input
 from tests.runtimes.tiny_checkpoints import save_encoder, save_seq2seq, sentence
+from tests.speech.recordings import encoded, tones
+from tests.speech.whispers import save_whisper
 
 CODE = """
 from celeriac import Model
@@ -23,6 +29,7 @@ async def twice(run, input):
     return [await run.call("echo", input)] * 2
 """
 TEXTS = [sentence(5), sentence(9)]
+SEARCH = {"query": sentence(3), "documents": [*TEXTS, sentence(2)]}
 IMAGE = b"\x89PNG\r\n\x1a\n\0\xff"
 CURL = "application/x-www-form-urlencoded"
 
@@ -37,7 +44,14 @@ def api(shared_stack):
     save_seq2seq(shared_stack.add_model("writer", runtime="seq2seq", **text), "bart")
     embedder = shared_stack.add_model("embedder", runtime="embedding", **text)
     save_encoder(embedder, transformers.AutoModel)
-    api = shared_stack.serve().api
+    scorer = transformers.AutoModelForSequenceClassification
+    save_encoder(shared_stack.add_model("ranker", runtime="rerank", **text), scorer, num_labels=1)
+    save_encoder(shared_stack.add_model("judge", runtime="text-classification", **text), scorer)
+    save_whisper(shared_stack.add_model("whisper", runtime="speech-to-text", **text))
+    task = {"task": "token-classification"}
+    tagger = shared_stack.add_model("tagger", runtime="transformers", options=task, **text)
+    save_encoder(tagger, transformers.AutoModelForTokenClassification)
+    api = shared_stack.serve(OMP_NUM_THREADS="1").api
     eventually(lambda: api.get("/v2/health/ready").status_code == 200, 180)
     return api
 
@@ -82,6 +96,122 @@ def test_a_text_model_answers_kserve_and_torchserve(api):
         {"json": {"text": TEXTS[0]}},
     ):
         assert api.post("/predictions/writer", params=params, **form).json() == alone[0]
+
+
+def test_a_reranker_answers_every_protocol(api):
+    ranking = native(api, "ranker", SEARCH)
+    query, documents = [SEARCH["query"]], SEARCH["documents"]
+    inputs = tensor("query", query, "BYTES"), tensor("documents", documents, "BYTES")
+
+    outputs = infer(api, "ranker", *inputs)
+    unnamed = api.post("/v2/models/ranker/infer", json={"inputs": inputs[1:]})
+    kserve = api.post("/v1/models/ranker:predict", json={"instances": [SEARCH]})
+
+    assert outputs["index"]["data"] == [it["index"] for it in ranking]
+    assert outputs["score"]["data"] == [it["score"] for it in ranking]
+    assert (unnamed.status_code, "query" in unnamed.json()["error"]) == (400, True)
+    assert kserve.json() == {"predictions": [ranking]}
+    assert api.post("/predictions/ranker", files={"data": json.dumps(SEARCH)}).json() == ranking
+
+
+@pytest.mark.parametrize("path", ["/rerank", "/v1/rerank", "/v2/rerank"])
+def test_a_rerank_route_is_an_ordinary_job(api, path):
+    documents = [{"text": SEARCH["documents"][0]}, *SEARCH["documents"][1:]]
+    body = SEARCH | {"model": "ranker", "documents": documents, "top_n": 2}
+
+    answer = api.post(path, json=body).json()
+    bare = api.post(path, json=body | {"return_documents": False}).json()
+
+    job = api.job(answer["id"])
+    assert job["output"] == native(api, "ranker", SEARCH, top_n=2)
+    assert bare["results"] == [
+        {"index": it["index"], "relevance_score": it["score"]} for it in job["output"]
+    ]
+    assert answer["results"] == [
+        it | {"document": {"text": SEARCH["documents"][it["index"]]}} for it in bare["results"]
+    ]
+    assert answer["usage"]["total_tokens"] == job["usage"]["input_tokens"] == 3 * 5 + 16
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "param"),
+    [
+        ({"model": "missing"}, 404, "model"),
+        ({"model": "embedder"}, 400, "model"),
+        ({"documents": []}, 400, "documents"),
+        ({"documents": [{"text": "w4", "title": "w5"}]}, 400, "documents[0]"),
+        ({"max_tokens_per_doc": 5}, 400, "max_tokens_per_doc"),
+    ],
+)
+def test_a_rerank_error_has_openais_form_even_under_v2(api, fields, status, param):
+    response = api.post("/v2/rerank", json=SEARCH | {"model": "ranker"} | fields)
+
+    assert (response.status_code, response.json()["error"]["param"]) == (status, param)
+
+
+def test_a_classifier_takes_pairs_as_two_tensors_and_a_list_from_curl(api):
+    pairs = [{"text": text, "text_pair": text_pair} for text, text_pair in (TEXTS, TEXTS[::-1])]
+    verdicts = native(api, "judge", pairs)
+    inputs = tensor("text_pair", TEXTS[::-1], "BYTES"), tensor("text", TEXTS, "BYTES")
+
+    scores = infer(api, "judge", *inputs)["score"]["data"]
+
+    assert_allclose(scores, [it["score"] for it in verdicts], atol=1e-5)
+    assert api.post("/predictions/judge", content=json.dumps(pairs)).json() == verdicts
+
+
+def test_a_short_job_passes_a_long_list(api):
+    long = api.queue("judge", [sentence(120, seed) for seed in range(2048)])
+
+    short = api.predict("judge", TEXTS[0]).json()
+
+    assert short["batch_size"] == 2
+    assert len((ended := api.ended(long))["output"]) == 2048
+    assert short["finished_at"] < ended["finished_at"]
+
+
+def test_a_recording_goes_through_every_protocol_as_bytes(api):
+    recording = encoded(tones(1), "flac")
+    as_text = base64.b64encode(recording).decode()
+    transcript = native(api, "whisper", {"$bytes": as_text})
+
+    with triton_client(api) as client:
+        result = client.infer("whisper", [triton_input("audio", np.array([recording], object))])
+        declared = client.get_model_metadata("whisper")["outputs"]
+    kserve = api.post("/v1/models/whisper:predict", json={"instances": [{"b64": as_text}]})
+
+    assert [each["name"] for each in declared] == list(transcript)
+    assert list(map(json.loads, result.as_numpy("segments"))) == [transcript["segments"]]
+    assert kserve.json() == {"predictions": [transcript]}
+    for form in ({"content": recording}, {"files": {"data": recording}}):
+        assert api.post("/predictions/whisper", **form).json() == transcript
+
+
+def test_a_pipeline_of_transformers_gives_one_element_for_each_job(api):
+    entities = native(api, "tagger", TEXTS[0])
+
+    outputs = infer(api, "tagger", tensor("input", TEXTS[:1], "BYTES"))
+
+    assert list(map(json.loads, outputs["output-0"]["data"])) == [entities]
+    assert api.post("/predictions/tagger", content=TEXTS[0]).json() == entities
+
+
+@pytest.mark.parametrize(
+    ("name", "manifest"),
+    [
+        ("ranker", {"runtime": "rerank"}),
+        ("whisper", {"runtime": "speech-to-text"}),
+        ("tagger", {"runtime": "transformers", "options": {"task": "token-classification"}}),
+    ],
+)
+def test_the_banners_request_works(api, tmp_path, name, manifest):
+    (tmp_path / "talk.mp3").write_bytes(encoded(tones(1), "mp3"))
+    arguments = curl_arguments(ModelEntry(name, None, Manifest(source=".", **manifest)))
+
+    command = ["curl", "--noproxy", "*", f"{api.url}/v1/models/{name}/predict", *arguments]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
+
+    assert json.loads(printed)["status"] == "succeeded"
 
 
 def test_python_gets_tensors_by_name_and_its_object_becomes_tensors(api):

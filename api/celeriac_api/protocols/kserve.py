@@ -10,7 +10,7 @@ from celeriac_api.answers import json_response
 from celeriac_api.gateway import gateway_of
 from celeriac_api.problems import PlainError
 from celeriac_api.protocols.described import route
-from celeriac_api.protocols.model_metadata import CUSTOM, TABULAR
+from celeriac_api.protocols.model_metadata import CUSTOM, MEDIA, TABULAR
 from celeriac_api.protocols.running import Work, job_each, run
 from celeriac_api.reading import parse_json, read_body
 
@@ -37,7 +37,8 @@ async def kserve_predict(request: Request) -> Response:
         (output,) = await run(request, spec.name, [Work({"instances": instances}, params)])
         predictions = _by_row(msgspec.json.decode(output), len(instances))
     else:
-        predictions = await run(request, spec.name, job_each(instances, params))
+        inputs = _with_bytes(instances) if spec.runtime in MEDIA else instances
+        predictions = await run(request, spec.name, job_each(inputs, params))
     return json_response({"predictions": predictions})
 
 
@@ -50,6 +51,17 @@ def _key_of_instances(body: Any, runtime: str) -> str | None:
     else:
         keys = ["instances", "inputs"]
     return next((key for key in keys if isinstance(body.get(key), list)), None)
+
+
+def _with_bytes(value: Any) -> Any:
+    """The protocol writes bytes as {"b64": ...}, and a job's input as {"$bytes": ...}."""
+    if isinstance(value, list):
+        return list(map(_with_bytes, value))
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"b64"}:
+        return {"$bytes": value["b64"]}
+    return {name: _with_bytes(member) for name, member in value.items()}
 
 
 def _by_row(output: Any, count: int) -> Any:

@@ -16,7 +16,8 @@ from celeriac_api.gateway import gateway_of
 
 TABULAR = frozenset({"sklearn", "mlflow", "onnx"})
 CUSTOM = frozenset({"python", "pipeline"})
-"""Every other runtime takes one text."""
+MEDIA = frozenset({"speech-to-text", "transformers"})
+"""They take images or recordings as bytes."""
 
 _FRESH_FOR_S = 1.0
 _SIGNATURE_DELAYS_S = (0, 0.01, 0.05, 0.2, 0.7)
@@ -45,6 +46,14 @@ _BUILT_IN = {
     "text-generation": _GENERATOR,
     "text-classification": Signature(_TEXT, _one_each(label="BYTES", score="FP32")),
     "embedding": Signature(_TEXT, [TensorSpec("embedding", "FP32", [_ANY_SIZE, _ANY_SIZE])]),
+    "rerank": Signature(
+        _one_each(query="BYTES", documents="BYTES"), _one_each(index="INT64", score="FP32")
+    ),
+    "speech-to-text": Signature(
+        _one_each(audio="BYTES"),
+        _one_each(text="BYTES", language="BYTES", duration_s="FP64", segments="BYTES"),
+    ),
+    "transformers": Signature(_one_each(input="BYTES")),
     "python": Signature(),
     "pipeline": Signature(),
 }

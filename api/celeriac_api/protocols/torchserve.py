@@ -27,6 +27,7 @@ _URLENCODED = "application/x-www-form-urlencoded"
 _FIELDS = re.compile(rb"[\w.%+-]+=[!-~]*")
 # Python's other codecs include some that take quadratic time.
 _CHARSETS = re.compile(r"utf-?(8|16)(le|be)?|(us-)?ascii|iso-8859-\d+|windows-125\d", re.IGNORECASE)
+_TAKE_LISTS = ("text-classification", "embedding", "transformers")
 _DEFAULT_VERSION = "1.0"
 _NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
 
@@ -84,16 +85,28 @@ async def _content(request: Request, body: bytes, runtime: str) -> Any:
     if media_type in ("", _URLENCODED) and runtime not in TABULAR:
         with suppress(CeleriacError):
             value = parse_json(body)
-            if runtime in CUSTOM or isinstance(value, dict | str):
+            if runtime in CUSTOM or isinstance(value, dict | str) or _is_list_for(runtime, value):
                 return value
     return _for_runtime(body, runtime)
 
 
+def _is_list_for(runtime: str, value: Any) -> bool:
+    is_list = isinstance(value, list) and all(isinstance(item, dict | str) for item in value)
+    return is_list and runtime in _TAKE_LISTS
+
+
 def _for_runtime(content: str | bytes, runtime: str) -> Any:
-    """A built-in runtime takes only text or only JSON, however it was labelled."""
-    if runtime in TABULAR:
+    """A built-in runtime takes text, JSON or media, however it was labelled."""
+    if runtime in TABULAR or runtime == "rerank":
         return parse_json(content.encode() if isinstance(content, str) else content)
-    return content if runtime in CUSTOM or isinstance(content, str) else _text(content, "utf-8")
+    if runtime in (*CUSTOM, "speech-to-text") or isinstance(content, str):
+        return content
+    try:
+        return _text(content, "utf-8")
+    except InvalidRequest:
+        if runtime == "transformers":  # Images and recordings are not valid UTF-8.
+            return content
+        raise
 
 
 def _from_form(fields: list[tuple[str, str | bytes]], runtime: str) -> Any:

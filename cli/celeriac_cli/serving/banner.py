@@ -14,10 +14,22 @@ from celeriac._settings import Settings
 from celeriac.errors import StoreUnavailable
 
 _LOOK_EVERY_S = 0.25
-_TEXT_RUNTIMES = ("seq2seq", "text-generation", "text-classification", "embedding")
+_TEXT_TASKS = (
+    *("seq2seq", "text-generation", "text-classification", "embedding", "token-classification"),
+    *("ner", "zero-shot-classification", "feature-extraction", "text-to-audio"),
+)
 _SAMPLE_TEXT = (
     "The town library will close for three months from March while its roof is repaired. "
     "Books can be borrowed from a van in the market square on Tuesdays and Fridays."
+)
+_SAMPLE_SEARCH = {
+    "query": "When does the library close?",
+    "documents": ["The market is on Tuesdays.", "The library closes in March."],
+}
+_SAMPLE_LABELS = ["buildings", "food", "animals"]
+# By a word in the task's name.
+_SAMPLE_FILES = {"speech": "talk.mp3", "audio": "talk.mp3", "video": "clip.mp4"} | dict.fromkeys(
+    ("image", "object", "depth", "mask-generation"), "photo.jpg"
 )
 
 
@@ -76,8 +88,7 @@ class Banner:
                 e.manifest.runtime == "seq2seq",
             ),
         )
-        body = json.dumps({"input": _sample(entry) if _sample(entry) is not None else "hello"})
-        curl = f"curl {url}/v1/models/{entry.name}/predict -d {shlex.quote(body)}"
+        curl = f"curl {url}/v1/models/{entry.name}/predict {shlex.join(curl_arguments(entry))}"
         return "\n".join([*lines, "", f"  {curl}", ""])
 
 
@@ -93,7 +104,27 @@ def _state(cluster: Cluster, entry: ModelEntry) -> str:
     return "failed to load" if has_failed else "loads at its first job"
 
 
+def curl_arguments(entry: ModelEntry) -> list[str]:
+    """Those of a request that the model takes."""
+    manifest, input = entry.manifest, _sample(entry)
+    task = _task(entry)
+    needs_labels = task.startswith("zero-shot") and "candidate_labels" not in manifest.params
+    params = {"candidate_labels": _SAMPLE_LABELS} if needs_labels else None
+    file = next((name for word, name in _SAMPLE_FILES.items() if word in task), None)
+    if input is None and file:
+        return ["-F", f"input=@{file}", *(["-F", f"params={json.dumps(params)}"] if params else [])]
+    body = {"input": "hello" if input is None else input} | ({"params": params} if params else {})
+    return ["-d", json.dumps(body)]
+
+
 def _sample(entry: ModelEntry) -> object:
     if entry.manifest.examples:
         return entry.manifest.examples[0]
-    return _SAMPLE_TEXT if entry.spec().acts_as in _TEXT_RUNTIMES else None
+    if _task(entry) == "rerank":
+        return _SAMPLE_SEARCH
+    return _SAMPLE_TEXT if _task(entry) in _TEXT_TASKS else None
+
+
+def _task(entry: ModelEntry) -> str:
+    is_pipeline = entry.manifest.runtime == "transformers"
+    return str(entry.manifest.options.get("task")) if is_pipeline else entry.spec().acts_as

@@ -7,9 +7,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from celeriac import _values as values
 from celeriac._repository import Listing
 from celeriac.errors import InvalidRequest, TooLarge
-from celeriac_api.protocols.model_metadata import CUSTOM, TABULAR, RegisteredModel, TensorSpec
+from celeriac_api.protocols.model_metadata import (
+    CUSTOM,
+    MEDIA,
+    TABULAR,
+    RegisteredModel,
+    TensorSpec,
+)
 from celeriac_api.protocols.running import Work, job_each
 from celeriac_api.protocols.v2.tensors import Tensor, tensor_of
 from celeriac_api.reading import MAX_BODY_BYTES
@@ -18,6 +25,7 @@ MLSERVER_RUNTIMES = frozenset({"sklearn", "mlflow"})
 
 _METHODS = ("predict", "predict_proba", "transform")
 _KSERVE_OUTPUT = "output-0"
+_PAIR = {"text", "text_pair"}
 _UNNAMED_OUTPUTS = {"mlflow": "output-1", "embedding": "embedding"}
 
 
@@ -41,9 +49,13 @@ def plan_jobs(
     is_strings = len(tensors) == 1 and first.datatype == "BYTES"
     if runtime in CUSTOM and (not is_strings or content_type not in (None, "str")):
         return Plan([Work(first.nested() if content_type == "np" else _by_name(tensors), params)])
+    if runtime == "rerank":
+        return Plan([Work(_query_and_documents(tensors), params)])
+    if runtime == "text-classification" and {it.name for it in tensors} == _PAIR:
+        return Plan(job_each(_pairs(tensors), params), is_split=True)
     if runtime not in TABULAR:
         if not is_strings:
-            raise InvalidRequest(f"{listing.name} takes one BYTES input, which holds its texts.")
+            raise InvalidRequest(f"{listing.name} takes one BYTES input, with an element per job.")
         return Plan(job_each(first.elements, params), is_split=True)
 
     is_lone_column = content_type == "pd" and len(tensors) == 1 and runtime != "onnx"
@@ -69,6 +81,9 @@ def answer_tensors(
     runtime = model.listing.acts_as
     declared = {spec.name: spec.datatype for spec in declared_outputs(model)}
     output = outputs if plan.is_split else outputs[0]
+    if runtime in MEDIA:
+        # Otherwise a tensor's rank would depend on whether the jobs' lists are equally long.
+        output = [_with_lists_as_json(each) for each in outputs]
     is_table = runtime != "sklearn" and _is_table(output)
     if runtime == "sklearn":
         method = plan.works[0].params.get("method") or model.listing.method
@@ -107,6 +122,30 @@ def _as_answered(shape: list[int], runtime: str) -> list[int]:
 
 def _by_name(tensors: list[Tensor]) -> dict[str, Any]:
     return {tensor.name: tensor.nested() for tensor in tensors}
+
+
+def _query_and_documents(tensors: list[Tensor]) -> dict[str, Any]:
+    named = {tensor.name: tensor.elements for tensor in tensors}
+    if named.keys() != {"query", "documents"} or len(named["query"]) != 1:
+        raise InvalidRequest("A reranker takes the BYTES inputs query, of size 1, and documents.")
+    return named | {"query": named["query"][0]}
+
+
+def _pairs(tensors: list[Tensor]) -> list[dict[str, Any]]:
+    named = {tensor.name: tensor.elements for tensor in tensors}
+    if len(named["text"]) != len(named["text_pair"]):
+        raise InvalidRequest("The inputs text and text_pair must be of one size.")
+    return [dict(zip(named, pair, strict=True)) for pair in zip(*named.values(), strict=True)]
+
+
+def _with_lists_as_json(output: Any) -> Any:
+    if isinstance(output, dict):
+        return {name: _json_if_list(member) for name, member in output.items()}
+    return _json_if_list(output)
+
+
+def _json_if_list(value: Any) -> Any:
+    return values.encode(value).decode() if isinstance(value, list) else value
 
 
 def _rows_of_column(tensor: Tensor) -> list[dict[str, Any]]:
