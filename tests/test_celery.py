@@ -4,6 +4,8 @@ import json
 import sys
 import time
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from uuid import uuid4
 
 import celery
 import httpx
@@ -56,6 +58,35 @@ def test_a_stock_client_gets_the_output_and_the_job_is_known_over_http(app, api)
     job = api.job(result.id)
     assert job["output"]["echo"] == "hi"
     assert abs(result.date_done - datetime.fromisoformat(job["finished_at"])).total_seconds() < 1e-3
+
+
+def test_a_stock_clients_own_types_survive_both_ways_and_along_a_chain(app, api):
+    now = datetime.now(UTC)
+    values = [b"\x89PNG", b"text", now, now.date(), now.time(), Decimal("1.10"), uuid4()]
+    reverse = {"do": "bytes", "data": b"\x89PNG"}
+
+    echoed = task(app, "echo", values, kwargs={"params": {"at": now}}).delay().get(60)
+    chained = (task(app, "echo", reverse) | task(app, "other")).delay()
+
+    assert (echoed["echo"], echoed["params"]) == (values, {"at": now})
+    assert chained.get(60)["echo"] == b"GNP\x89"
+    assert api.job(chained.id)["output"]["echo"] == {"$bytes": "R05QiQ=="}
+
+
+def test_a_retry_over_http_gives_the_model_a_stock_clients_own_types(app, api, shared_stack):
+    failed = task(app, "other", {"do": "invalid", "price": Decimal("7.25")}).delay()
+    failed.get(60, propagate=False)
+
+    api.ended(api.post(f"/v1/jobs/{failed.id}/retry").json()["id"])
+
+    assert (
+        shared_stack.inputs_seen("other").count({"do": "invalid", "price": "Decimal('7.25')"}) == 2
+    )
+
+
+def test_a_tag_that_kombu_cannot_read_fails_its_job(app):
+    with pytest.raises(JobFailed, match="Celery tagged can't be read: its type is unknown"):
+        task(app, "echo", {"__type__": "money", "__value__": 1}).delay().get(60)
 
 
 def test_async_result_follows_an_http_job(app, api):

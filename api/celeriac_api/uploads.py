@@ -11,7 +11,7 @@ from fastapi import Request
 from celeriac import _values as values
 from celeriac._openai import BadField
 from celeriac._queue.files import FileStore
-from celeriac._sql.files import File, new_file_id
+from celeriac._sql.files import JOB_INPUT, File, new_file_id
 from celeriac.errors import CeleriacError, InvalidRequest, JobFailed, StoreUnavailable
 from celeriac_api.access import caller_of
 from celeriac_api.gateway import gateway_of
@@ -58,7 +58,7 @@ async def receive(request: Request, form: Form, terms: Callable[[int], tuple[str
 @asynccontextmanager
 async def job_input(request: Request, form: Form) -> AsyncIterator[msgspec.Raw]:
     """The form's file, as the input of a job that the block queues. A refusal deletes it."""
-    file = await receive(request, form, lambda _: ("job_input", _JOB_INPUT_S))
+    file = await receive(request, form, lambda _: (JOB_INPUT, _JOB_INPUT_S))
     try:
         yield msgspec.Raw(values.encode(values.file_reference(file.id)))
     except CeleriacError as error:

@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from celeriac._running import RunningJob, current_jobs
 from celeriac.errors import (
     CeleriacError,
     ConfigError,
@@ -26,16 +25,18 @@ from celeriac.errors import (
 )
 from celeriac.model import Model
 
-# Every replica imports this package, and none needs an HTTP client.
+# Imported on first use: a replica needs no HTTP client, and a script may need only an error.
 _MODULE_OF = {
-    "AsyncClient": "asynchronous",
-    "AsyncJob": "asynchronous",
-    "Client": "blocking",
-    "Job": "blocking",
-    "GatewayUnreachable": "errors",
-    "StreamRestarted": "errors",
-    "UnexpectedAnswer": "errors",
-    "WaitTimeout": "errors",
+    "AsyncClient": "_client.asynchronous",
+    "AsyncJob": "_client.asynchronous",
+    "Client": "_client.blocking",
+    "Job": "_client.blocking",
+    "GatewayUnreachable": "_client.errors",
+    "StreamRestarted": "_client.errors",
+    "UnexpectedAnswer": "_client.errors",
+    "WaitTimeout": "_client.errors",
+    "RunningJob": "_running",
+    "current_jobs": "_running",
 }
 
 if TYPE_CHECKING:
@@ -47,12 +48,13 @@ if TYPE_CHECKING:
         UnexpectedAnswer,
         WaitTimeout,
     )
+    from celeriac._running import RunningJob, current_jobs
 else:
 
     def __getattr__(name):
         if name not in _MODULE_OF:
             raise AttributeError(f"module 'celeriac' has no attribute {name!r}")
-        return getattr(import_module(f"celeriac._client.{_MODULE_OF[name]}"), name)
+        return getattr(import_module(f"celeriac.{_MODULE_OF[name]}"), name)
 
     def __dir__():
         return __all__

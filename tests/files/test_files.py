@@ -200,7 +200,7 @@ def test_every_call_of_both_clients_takes_a_path(server, client, talk):
 
 def test_the_client_explains_a_path_that_it_cannot_send(server, client, tmp_path):
     (tmp_path / "large").write_bytes(bytes(40 * 2**20))
-    causes = {"missing": "No such file", ".": "is not a file"}
+    causes = {"missing": "No such file", ".": "is not a file", "a\0b": "not a valid path"}
 
     for name, cause in causes.items():
         with pytest.raises(InvalidInput, match=cause):
@@ -276,6 +276,16 @@ def test_a_file_stays_for_as_long_as_a_job_needs_it(
     assert server.api.ended(retry["id"])["output"]["sha256"] == sha256(CONTENT)
 
 
+def test_a_file_that_was_sent_for_one_job_expires_soon_after_it(server, client, talk):
+    kept = client.upload(talk)["$file"]
+
+    client.predict("craftsman", [talk, {"$file": kept}])
+
+    sent, uploaded = server.api.get("/v1/files?limit=2").json()["data"]
+    assert sent["expires_at"] - sent["created_at"] < 600
+    assert (uploaded["id"], uploaded["expires_at"] - uploaded["created_at"]) == (kept, 7 * 86400)
+
+
 def test_a_crashed_replicas_folders_are_removed_and_its_job_gets_the_file_again(
     server, client, talk, tmp_path
 ):
@@ -318,3 +328,14 @@ def test_a_file_sent_as_the_body_or_as_many_bytes_gets_a_pointer_to_files(server
     assert (wav.status_code, "curl -F input=@PATH" in wav.json()["detail"]) == (422, True)
     with pytest.raises(TooLarge, match=r"bytes grow by a third.*as a Path in the Python client"):
         client.predict("craftsman", bytes(13_000_000))
+
+
+def test_a_failure_after_a_job_with_a_file_does_not_pass_for_a_broken_process(server, client, talk):
+    (replica,) = server.api.replicas("craftsman")
+
+    for _ in range(2):
+        client.predict("craftsman", talk)
+        with pytest.raises(JobFailed, match="emit takes a str"):
+            client.predict("craftsman", orders(["emit", 1]))
+
+    assert server.api.replicas("craftsman") == [replica]

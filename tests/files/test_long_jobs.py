@@ -1,5 +1,6 @@
 """`current_jobs()`: progress, text and cancels while a model's call is running."""
 
+import asyncio
 import json
 import os
 import pty
@@ -8,7 +9,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from celeriac import CeleriacError, Client, JobFailed, current_jobs
+from celeriac import AsyncClient, CeleriacError, Client, JobFailed, JobWarning, current_jobs
 from tests.files.craftsman import add_craftsman, orders
 from tests.harness import CELERIAC, eventually
 from tests.streams.reading import events, names, text_of
@@ -196,3 +197,23 @@ def test_a_job_keeps_one_created_at_and_a_run_has_steps_from_its_start(api):
 
     assert (steps, [step.status for step in run.steps]) == ([], ["failed"])
     assert run.created_at == created_at
+
+
+def test_every_call_that_gives_only_the_output_warns_its_callers_line_of_a_cut_input(api):
+    cut, client = orders(["warn", "input_truncated"]), Client(api.url)
+
+    async def asynchronously():
+        async with AsyncClient(api.url) as client:
+            await client.predict("craftsman", cut)
+            await (await client.submit("craftsman", cut)).result()
+            [_ async for _ in client.map("craftsman", [cut])]
+            [_ async for _ in client.stream("craftsman", cut)]
+
+    with pytest.warns(JobWarning, match="input_truncated. The input was too long") as caught:
+        assert client.predict("craftsman", cut) == client.predict("flow", cut) == "cut"
+        client.submit("craftsman", cut).result()
+        list(client.map("craftsman", [cut, "whole"]))
+        list(client.stream("craftsman", cut))
+        asyncio.run(asynchronously())
+
+    assert [it.filename for it in caught if it.category is JobWarning] == [__file__] * 9

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from celeriac import Model, current_jobs
+from celeriac_workers.runtimes.base import Annotated
 
 
 class Craftsman(Model):
@@ -50,6 +51,8 @@ class Craftsman(Model):
                     output["loud"].write_bytes(argument.read_bytes().upper())
                 case "return_path":
                     output = Path(argument)
+                case "warn":
+                    output = Annotated("cut", [argument])
                 case "return":
                     output = argument
         return output
@@ -57,6 +60,8 @@ class Craftsman(Model):
 
 async def flow(run, input):
     """Hands a file that it was given, one that it made and one that a step made to its steps."""
+    if is_order(input):
+        return await run.call("craftsman", input)
     made = run.folder / "made.txt"
     made.write_text("made here")
     loud = (await run.call("craftsman", {"orders": [["shout", input["file"]]]}))["loud"]

@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 from celeriac._cluster import Cluster, ModelSpec, ReplicaInfo
-from celeriac._jobs import JobError, decode_entry, uuid7
+from celeriac._jobs import JobError, Progress, decode_entry, uuid7
 from celeriac._queue import archive, leases, lookup, outbox, registry
 from celeriac._queue.blocking_connection import BlockingConnection
 from celeriac._queue.connection import Connection
@@ -40,7 +40,9 @@ for _, key in ipairs(redis.call('KEYS', '*')) do
   local kind = redis.call('TYPE', key).ok
   if kind == 'zset' then found[key] = redis.call('ZRANGE', key, 0, -1)
   elseif key:find('^celeriac:held:') then found[key] = redis.call('HKEYS', key)
-  elseif key == 'celeriac:callers' then found[key] = redis.call('HGETALL', key)
+  elseif key == 'celeriac:callers' or key:find('^celeriac:lease:') then
+    found[key] = redis.call('HGETALL', key)
+  elseif key:find('^celeriac:progress:') then found[key] = 1
   elseif kind == 'list' and not key:find('samples') then
     found[key] = redis.call('LRANGE', key, 0, -1)
   elseif key:find('^celeriac:job:') then
@@ -115,10 +117,13 @@ class World:
         quotas = dict(lookup.pairs(under("celeriac:callers").get("", [])))
         counted = Counter(jobs[i]["caller"] for i in keyed if not jobs[i].get("parent"))
         assert {caller: int(count) for caller, count in quotas.items()} == counted
+        assert under("celeriac:progress:").keys() <= set(held)
+        leases = [dict(lookup.pairs(flat)) for flat in under("celeriac:lease:").values()]
+        stopping = [model for lease in leases for model in lease.get("stopping", "").split()]
         for model in SPECS:
             batches = under("celeriac:batches:").get(model) or {}
             running = sum(jobs[job_id]["model"] == model for job_id in held)
-            assert sum(size for size, _ in batches.values()) == running
+            assert sum(size for size, _ in batches.values()) == running + stopping.count(model)
             for level, suffix in enumerate(LIST_SUFFIXES, 1):
                 here = [
                     j for j in map(jobs.get, waiting) if (j["model"], j["level"]) == (model, level)
@@ -208,6 +213,8 @@ class World:
         await leases.renew(self.redis, [ReplicaInfo(name, "w", 0, "cpu", {})], announce=False)
         for job in list(consumer.running.values()):
             record, luck = job.record, rng.random()
+            if record.level == 2:
+                consumer.report(record.id, Progress(luck, None))
             if record.streamed:
                 self.streams.add(record.id)
                 consumer.log(record.id, job.logged)

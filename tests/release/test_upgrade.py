@@ -41,7 +41,9 @@ def api(shared_stack, frozen):
 
 def test_ended_jobs_read_as_they_did_from_sql_and_from_redis(api, frozen):
     for job in frozen["ended"].values():
-        assert api.job(job["id"]) == job | {"caller": "web", "metadata": None, "usage": None}
+        assert api.job(job["id"]) == job | {"caller": "web"} | dict.fromkeys(
+            ("metadata", "usage", "progress")
+        )
 
 
 def test_the_api_key_works_and_has_the_usual_share(api, shared_stack):

@@ -64,12 +64,15 @@ def test_an_input_that_breaks_its_process_fails_alone(api, gate):
     assert not is_running(old["pid"])
 
 
-def test_an_input_that_hangs_in_native_code_times_out_alone(api):
+def test_an_input_that_hangs_in_native_code_times_out_alone(api, serve):
     hung = api.queue("hasty", {"do": "hang"})
     others = [api.queue("hasty", n) for n in range(3)]
 
     assert api.ended(hung)["error"]["code"] == "model_timeout"
     assert [api.ended(job_id)["output"]["echo"] for job_id in others] == [0, 1, 2]
+    eventually(
+        lambda: f"Job {hung} failed. The model call ran past timeout_s (2 s)." in serve.log()
+    )
 
 
 def test_a_job_is_not_blamed_for_a_hung_neighbour_that_has_been_canceled(api, shared_stack):

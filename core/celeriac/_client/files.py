@@ -20,7 +20,7 @@ from celeriac.errors import InvalidInput, InvalidRequest
 FileReference = Mapping[str, str]
 """`{"$file": ID}`."""
 
-# The least that the gateway takes. It keeps the file beyond that for as long as its job needs it.
+# The hour is for the job's other files to arrive. Its job then decides how long a file stays.
 _JOB_INPUT = {
     "purpose": "job_input",
     "expires_after[anchor]": "created_at",
@@ -62,6 +62,8 @@ async def upload(
             size, file = path.stat().st_size, path.open("rb")
         except OSError as error:
             raise InvalidInput(f"{str(path)!r} can't be read: {error.strerror}.") from None
+        except ValueError:
+            raise InvalidInput(f"{str(path)!r} is not a valid path.") from None
         with file:
             form = aiohttp.FormData(fields, quote_fields=False)
             form.add_field("file", file, filename=_header_text(path.name))

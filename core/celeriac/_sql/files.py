@@ -11,6 +11,11 @@ from celeriac._sql.database import Database
 from celeriac._sql.pages import Paging, owned_by, page_of
 from celeriac._sql.tables import batches, file_uses, files
 
+JOB_INPUT = "job_input"
+"""The purpose of a file that is sent for one job."""
+# Such a file outlives its job by a little, since a client that lost the answer sends the job again.
+_RESEND_S = 300.0
+
 _IS_READ = files.c.id.in_(select(batches.c.input_file_id).where(batches.c.ended_at.is_(None)))
 _IS_USED = exists().where(file_uses.c.file_id == files.c.id)
 
@@ -73,8 +78,13 @@ class Files:
     def use(self, ids: Sequence[str], job_id: str) -> None:
         """Keep these files, uploaded or made by jobs, until `release`."""
         rows = [{"file_id": id, "job_id": job_id, "created_at": time.time()} for id in ids]
+        until = time.time() + _RESEND_S
+        is_spent = (
+            files.c.id.in_(ids) & (files.c.purpose == JOB_INPUT) & (files.c.expires_at > until)
+        )
         with self._database.transaction() as connection:
             connection.execute(insert(file_uses), rows)
+            connection.execute(update(files).where(is_spent).values(expires_at=until))
 
     def is_used(self, file_id: str) -> bool:
         with self._database.transaction() as connection:

@@ -179,7 +179,11 @@ class HostedModel(Hosted):
 
     def progress(self) -> list[tuple[str, Progress]]:
         assert self.engine is not None
-        return [(it.id, new_progress(it.fraction, it.message)) for it in self.engine.progress()]
+        # An engine's fraction may be an estimate, which must not end its process by passing 1.
+        return [
+            (it.id, new_progress(it.fraction and min(it.fraction, 1), it.message))
+            for it in self.engine.progress()
+        ]
 
     def step(self) -> tuple[list[tuple[str, Any]], list[tuple[Record, Outcome]]]:
         """Gives the streamed jobs' new events, and the jobs that have ended."""
