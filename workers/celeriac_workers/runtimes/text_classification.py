@@ -105,7 +105,7 @@ def _fastest(checkpoint: Checkpoint, setup: Setup) -> encoding.Run[Prompt]:
         head = classifier_head(model)
 
         def on_encoder(encoder: Encoder, prompts: Sequence[Prompt]) -> Tensor:
-            return head(encoding.encode(encoder, prompts, only_first=True))
+            return head(encoding.encode(encoder, prompts))
 
         with suppress(Unsupported):
             return encoding.fused(model, backends, on_encoder, samples, call(samples))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from celeriac_workers.kernels.interface import Backend, Heads
 from celeriac_workers.kernels.portable import normalize
 from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of
-from celeriac_workers.runtimes.networks.encoder import Embed, Encoder
+from celeriac_workers.runtimes.networks.encoder import Embed, Encoder, FirstTokenAttention
 
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
 
@@ -20,14 +20,22 @@ def is_bert(config: Any) -> bool:
 
 
 def bert_encoder(model: Any, backend: Backend) -> Encoder:
+    """That of a classifier gives only the first tokens' vectors."""
     build, config, body = Builder(backend, norms_first=False), model.config, model.base_model
     count = config.num_attention_heads
     heads = Heads(count, (config.hidden_size // count) ** -0.5)
     if config.model_type == "distilbert":
         layers = [_distilled_layer(build, it, heads, config) for it in body.transformer.layer]
+        last = body.transformer.layer[-1].attention
+        query, key, value = last.q_lin, last.k_lin, last.v_lin
     else:
         layers = [_layer(build, it, heads, config) for it in body.encoder.layer]
-    return Encoder(backend, model.device, _embed(body.embeddings, backend), layers)
+        last = body.encoder.layer[-1].attention.self
+        query, key, value = last.query, last.key, last.value
+    only_first = None
+    if hasattr(model, "classifier"):
+        only_first = FirstTokenAttention(backend, heads, build.linear([query]), key, value)
+    return Encoder(backend, model.device, _embed(body.embeddings, backend), layers, only_first)
 
 
 def classifier_head(model: Any) -> Callable[[Tensor], Tensor]:

@@ -28,9 +28,9 @@ Run = Callable[[Sequence[R]], Tensor]
 """Gives each row's output, in order: its logits, its vector or its score."""
 
 
-def encode(encoder: Encoder, prompts: Sequence[Prompt], only_first: bool = False) -> Tensor:
+def encode(encoder: Encoder, prompts: Sequence[Prompt]) -> Tensor:
     types = [prompt.types for prompt in prompts if prompt.types]
-    return encoder([prompt.tokens for prompt in prompts], types, only_first)
+    return encoder([prompt.tokens for prompt in prompts], types)
 
 
 def fused(

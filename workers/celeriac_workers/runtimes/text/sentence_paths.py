@@ -192,7 +192,7 @@ def _around_encoder(
     head = classifier_head(first.model) if is_classifier else None
 
     def on_encoder(encoder: Encoder, prompts: Sequence[Prompt]) -> Tensor:
-        hidden = encoding.encode(encoder, prompts, only_first=is_classifier)
+        hidden = encoding.encode(encoder, prompts)
         if head:
             features: Features = {name: head(hidden)}
         else:
