@@ -15,8 +15,8 @@ from celeriac._cluster import ModelSpec
 from celeriac._hub import is_checkpoint, pick_runtime
 from celeriac._jobs import step_limit
 from celeriac._manifest import (
+    CHECKPOINT_RUNTIMES,
     NAME_PATTERN,
-    TEXT_RUNTIMES,
     Dtype,
     Manifest,
     UpstreamOptions,
@@ -70,7 +70,11 @@ class ModelEntry:
         manifest, source = self.manifest, self.manifest.source
         is_local = self.folder is not None and (self.folder / source).exists()
         # With an adapter it is another model than the one that the id names.
-        if manifest.runtime not in TEXT_RUNTIMES or is_local or manifest.options.get("adapter"):
+        if (
+            manifest.runtime not in CHECKPOINT_RUNTIMES
+            or is_local
+            or manifest.options.get("adapter")
+        ):
             return None
         return source.partition("@")[0] if _HUB_ID.fullmatch(source) else None
 
@@ -78,12 +82,13 @@ class ModelEntry:
         """This model under the `--dtype` flag, if that was given."""
         if dtype is None:
             return self
-        if self.manifest.runtime not in TEXT_RUNTIMES:
+        if self.manifest.runtime not in CHECKPOINT_RUNTIMES:
             raise ConfigError(
-                f"--dtype is for the text runtimes, and {self.name} has the "
+                f"--dtype is for transformers checkpoints, and {self.name} has the "
                 f"{self.manifest.runtime} runtime."
             )
-        return replace(self, manifest=self.manifest.model_copy(update={"dtype": dtype}))
+        keys = self.manifest.model_dump(exclude_unset=True) | {"dtype": dtype}
+        return replace(self, manifest=parse_manifest(keys, self.name))
 
 
 @dataclass
@@ -220,7 +225,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _from_checkpoint(folder: Path) -> Repository:
-    keys = {"runtime": pick_runtime(folder), "source": "."}
+    keys = pick_runtime(folder) | {"source": "."}
     return Repository({folder.name: _entry(folder.name, keys, folder / MANIFEST_FILE)})
 
 
@@ -231,5 +236,5 @@ def _from_hub(source: str) -> Repository:
             f"{source} is not a folder. Give a model repository, one model's folder, "
             "or a Hugging Face id such as google/flan-t5-small."
         )
-    manifest = Manifest(runtime=pick_runtime(source), source=source)
+    manifest = Manifest(**pick_runtime(source), source=source)
     return Repository({hub_id["name"]: ModelEntry(hub_id["name"], None, manifest)})

@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     sentinel_password: str | None = None
     database_url: str | None = None
     files_url: str | None = None
+    max_file_bytes: ByteSize = Field(ByteSize(2 * 2**30), gt=0)
     durability: Literal["process", "disk", "replica"] = "process"
 
     host: str = "127.0.0.1"

@@ -26,6 +26,8 @@ class Setup:
     options: dict[str, Any] = field(default_factory=dict)
     adapter: Path | None = None
     """A local folder with a LoRA adapter, to merge into the model in `source`."""
+    folder: Path | None = None
+    """The folder of the manifest, where a pickled model may have its code."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,14 @@ class Piece:
     id: str
     text: str
     tokens: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    id: str
+    fraction: float | None
+    """From 0 to 1, or None if the size of the work is not known."""
+    message: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,6 +152,10 @@ class Engine(ABC):
 
     def pieces(self) -> list[Piece]:
         """The new text of the jobs that the last step advanced. Only asking has a cost."""
+        return []
+
+    def progress(self) -> list[Progress]:
+        """Of the jobs whose progress has changed since the last call."""
         return []
 
     @abstractmethod

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from celeriac_workers.kernels.interface import Backend, Heads
 from celeriac_workers.kernels.portable import normalize
 from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of
-from celeriac_workers.runtimes.networks.encoder import Embed, Encoder
+from celeriac_workers.runtimes.networks.encoder import Embed, Encoder, FirstTokenAttention
 
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")
 
@@ -20,14 +20,22 @@ def is_bert(config: Any) -> bool:
 
 
 def bert_encoder(model: Any, backend: Backend) -> Encoder:
+    """That of a classifier gives only the first tokens' vectors."""
     build, config, body = Builder(backend, norms_first=False), model.config, model.base_model
     count = config.num_attention_heads
     heads = Heads(count, (config.hidden_size // count) ** -0.5)
     if config.model_type == "distilbert":
         layers = [_distilled_layer(build, it, heads, config) for it in body.transformer.layer]
+        last = body.transformer.layer[-1].attention
+        query, key, value = last.q_lin, last.k_lin, last.v_lin
     else:
         layers = [_layer(build, it, heads, config) for it in body.encoder.layer]
-    return Encoder(backend, model.device, _embed(body.embeddings, backend), layers)
+        last = body.encoder.layer[-1].attention.self
+        query, key, value = last.query, last.key, last.value
+    only_first = None
+    if hasattr(model, "classifier"):
+        only_first = FirstTokenAttention(backend, heads, build.linear([query]), key, value)
+    return Encoder(backend, model.device, _embed(body.embeddings, backend), layers, only_first)
 
 
 def classifier_head(model: Any) -> Callable[[Tensor], Tensor]:
@@ -62,14 +70,17 @@ def _distilled_layer(build: Builder, layer: Any, heads: Heads, config: Any) -> L
 def _embed(module: Any, backend: Backend) -> Embed:
     words, norm = backend.embedding(module.word_embeddings.weight), norm_of(module.LayerNorm)
     by_position = module.position_embeddings.weight.clone()
-    if hasattr(module, "token_type_embeddings"):
-        by_position += module.token_type_embeddings.weight[0]
+    has_types = hasattr(module, "token_type_embeddings")
+    by_type = module.token_type_embeddings.weight.clone() if has_types else None
     padding = module.position_embeddings.padding_idx
 
-    def embed(tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(tokens: Tensor, positions: Tensor, types: Tensor | None) -> Tensor:
         if padding is not None:
             positions = _roberta_positions(tokens, positions, padding)
-        return normalize(norm, words(tokens).add_(by_position.index_select(0, positions)))
+        hidden = words(tokens).add_(by_position.index_select(0, positions))
+        if by_type is not None:
+            hidden += by_type[0] if types is None else by_type.index_select(0, types)
+        return normalize(norm, hidden)
 
     return embed
 
