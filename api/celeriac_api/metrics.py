@@ -1,14 +1,11 @@
 """The Prometheus metrics, from one reading of Redis. Pure."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import get_args
 
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from celeriac._admission import Limit
@@ -35,8 +32,10 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._backlogs()
         yield from self._counters()
-        yield from self._histograms()
         yield from self._system()
+
+    def text(self) -> bytes:
+        return generate_latest(self) + "".join(self._histograms()).encode()
 
     def _backlogs(self) -> Iterator[Metric]:
         total = _gauge("backlog_jobs", "Jobs that are queued or running.", "model")
@@ -70,22 +69,28 @@ class Metrics(Collector):
             restarts.add_metric([model], counters["restarts"])
         yield from (admissions, ended, busy, restarts)
 
-    def _histograms(self) -> Iterator[Metric]:
+    def _histograms(self) -> Iterator[str]:
         for name, meaning in _TIMES.items():
             yield self._histogram(name, f"{name}_seconds", meaning, _TIME_DOUBLINGS, 0.001)
         meaning = "The size of the batch that each succeeded job ran in."
         yield self._histogram("batch", "batch_size", meaning, _SIZE_DOUBLINGS, 1)
 
-    def _histogram(
-        self, field: str, name: str, meaning: str, doublings: int, unit: float
-    ) -> Metric:
-        family = HistogramMetricFamily(f"celeriac_{name}", meaning, labels=["model"])
-        for model, counters in self._counts.items():
-            histogram = counters.histogram(field)
-            family.add_metric(
-                [model], _cumulative(histogram, doublings, unit), histogram.total * unit
-            )
-        return family
+    def _histogram(self, field: str, name: str, meaning: str, doublings: int, unit: float) -> str:
+        """Buckets are most of the lines, and `generate_latest` takes ten times as long for one."""
+        name = f"celeriac_{name}"
+        bounds = [upper_bound(n * BUCKETS_PER_DOUBLING) * unit for n in range(doublings + 1)]
+        edges = [*(str(round(bound, 3)) for bound in bounds), "+Inf"]
+        lines = [f"# HELP {name} {meaning}\n# TYPE {name} histogram\n"]
+        for model, counters in self._counts.items():  # A model's name needs no escaping.
+            histogram, label = counters.histogram(field), f'model="{model}"'
+            counts = _cumulative(histogram, doublings)
+            lines += [
+                f'{name}_bucket{{le="{edge}",{label}}} {count}\n'
+                for edge, count in zip(edges, counts, strict=True)
+            ]
+            lines.append(f"{name}_count{{{label}}} {counts[-1]}\n")
+            lines.append(f"{name}_sum{{{label}}} {histogram.total * unit}\n")
+        return "".join(lines)
 
     def _system(self) -> Iterator[Metric]:
         readings = self._readings
@@ -109,11 +114,9 @@ def _counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
     return CounterMetricFamily(f"celeriac_{name}", meaning, labels=["model", *labels])
 
 
-def _cumulative(histogram: Histogram, doublings: int, unit: float) -> list[tuple[str, float]]:
-    edges = range(0, doublings * BUCKETS_PER_DOUBLING + 1, BUCKETS_PER_DOUBLING)
-    counts = histogram.buckets.items()
-    finite = [
-        (str(round(upper_bound(edge) * unit, 3)), sum(n for bucket, n in counts if bucket <= edge))
-        for edge in edges
-    ]
-    return [*finite, ("+Inf", histogram.count)]
+def _cumulative(histogram: Histogram, doublings: int) -> list[float]:
+    """The count up to 1, up to each doubling of it, and in all."""
+    counts = [0.0] * (doublings + 2)
+    for bucket, count in histogram.buckets.items():
+        counts[min(-(-bucket // BUCKETS_PER_DOUBLING), doublings + 1)] += count
+    return list(accumulate(counts))

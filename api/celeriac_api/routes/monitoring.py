@@ -3,7 +3,7 @@
 import asyncio
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 
 from celeriac._queue.metrics import read as read_metrics
 from celeriac_api import openapi
@@ -32,7 +32,8 @@ async def status(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Report the whole system, whichever gateway is asked."""
     producer = gateway_of(request).producer
-    collector = Metrics(await producer.read_cluster(), await read_metrics(producer.redis))
+    readings = await read_metrics(producer.redis, with_older=False)
+    collector = Metrics(await producer.read_cluster(), readings)
     # With hundreds of models this is long enough to hold up callers.
-    text = await asyncio.to_thread(generate_latest, collector)
+    text = await asyncio.to_thread(collector.text)
     return Response(text, media_type=CONTENT_TYPE_LATEST)

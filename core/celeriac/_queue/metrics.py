@@ -12,9 +12,11 @@ from dataclasses import dataclass
 import msgspec
 
 from celeriac._queue.connection import Connection
-from celeriac._queue.lookup import CHUNK, pairs
+from celeriac._queue.lookup import CHUNK
 
 BUCKETS_PER_DOUBLING = 4
+# Each has hundreds of counters, and jobs wait while Redis reads them.
+_MODELS_PER_CALL = 25
 
 
 class GatewayLoad(msgspec.Struct):
@@ -51,12 +53,13 @@ class Counters(dict[str, float]):
         return Counters({field: value - earlier[field] for field, value in self.items()})
 
     def histogram(self, name: str) -> Histogram:
+        prefix, total = f"{name}:", f"{name}:sum"
         buckets = {
-            int(bucket): count
+            int(field[len(prefix) :]): count
             for field, count in self.items()
-            if (bucket := field.removeprefix(f"{name}:")).isdecimal()
+            if field.startswith(prefix) and field != total
         }
-        return Histogram(buckets, self[f"{name}:sum"] / 1000)
+        return Histogram(buckets, self[total] / 1000)
 
 
 @dataclass(frozen=True)
@@ -124,20 +127,28 @@ async def add_samples(redis: Connection) -> None:
             return
 
 
-async def read(redis: Connection) -> Readings:
+async def read(redis: Connection, with_older: bool = True) -> Readings:
+    """Without `with_older`, the counters' older copies are left empty."""
     await add_samples(redis)
-    rows, reports, gauges = await redis.script("read_metrics")
-    models, now = {}, redis.now()
-    for model, accepted, *copies in sorted(rows):
-        latest, older = (Counters({f.decode(): float(n) for f, n in pairs(c)}) for c in copies)
-        latest["admitted:accepted"] += accepted
-        models[model.decode()] = latest, older
+    listed, reports, gauges = await redis.script("read_metrics")
+    names, models, now = sorted(map(bytes.decode, listed)), {}, redis.now()
+    for start in range(0, len(names), _MODELS_PER_CALL):
+        some = names[start : start + _MODELS_PER_CALL]
+        rows = await redis.script("read_counters", models=some, with_older=with_older)
+        for model, (accepted, *copies) in zip(some, rows, strict=True):
+            latest, older = map(_counters, copies)
+            latest["admitted:accepted"] += accepted
+            models[model] = latest, older
     gateways = [
         GatewayLoad(report["name"], report["cpu"])
         for report in map(msgspec.json.decode, reports)
         if report["until_at"] > now
     ]
     return Readings(now, models, gateways, *msgspec.msgpack.decode(gauges))
+
+
+def _counters(hash: list[bytes]) -> Counters:
+    return Counters(zip(map(bytes.decode, hash[::2]), map(float, hash[1::2]), strict=True))
 
 
 async def report_gateway(redis: Connection, name: str, cpu: float, ttl_s: float) -> bool:
