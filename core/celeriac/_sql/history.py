@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from sqlalchemy import delete, func, select, tuple_
+from sqlalchemy import Select, delete, desc, func, select, tuple_, union_all
 from sqlalchemy.dialects import postgresql, sqlite
 
 from celeriac._cursors import make_cursor, read_cursor
@@ -19,6 +19,7 @@ _ROW_OVERHEAD_BYTES = 250
 _MAX_INTEGER = 2**31 - 1
 _ROWS_PER_DELETE = 5000
 _MAX_PAGE_BYTES = 16 * 2**20
+_STATUSES = ("succeeded", "failed", "canceled", "expired")
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,16 @@ class History:
     def page(self, model: str, status: str, caller: str | None, cursor: str, limit: int) -> Page:
         """Newest first. A page is cut short where its outputs are large."""
         order = (jobs.c.finished_at, jobs.c.id)
-        query = select(*order, jobs.c.size).order_by(*(column.desc() for column in order))
-        filters = {"model": model, "status": status, "caller": caller}
-        query = query.filter_by(**{column: value for column, value in filters.items() if value})
-        if cursor:
-            query = query.where(tuple_(*order) < read_cursor(cursor, tuple[float, str]))
+        before = read_cursor(cursor, tuple[float, str]) if cursor else None
+        statuses = _STATUSES if (model or caller) and not status else [status]
+        ranges = [
+            self._newest(before, caller=caller, model=model, status=each).limit(limit + 1)
+            for each in statuses
+        ]
+        merged = union_all(*(each.subquery().select() for each in ranges))
+        merged = merged.order_by(desc("finished_at"), desc("id")).limit(limit + 1)
         with self._database.transaction() as connection:
-            found = connection.execute(query.limit(limit + 1)).all()
+            found = connection.execute(merged).all()
             ids, size = [], 0
             for row in found[:limit]:
                 if size < _MAX_PAGE_BYTES:
@@ -108,6 +112,19 @@ class History:
                 connection.execute(delete(jobs).where(jobs.c.id.in_(doomed)))
             if len(doomed) < _ROWS_PER_DELETE:
                 return
+
+    def _newest(self, before: tuple[float, str] | None, **filters: str | None) -> Select[Any]:
+        """One range of the index that starts with the columns of the filters that are given."""
+        order = (jobs.c.finished_at, jobs.c.id)
+        query = select(*order, jobs.c.size)
+        given = {name: value for name, value in filters.items() if value}
+        if given and not self._database.is_sqlite:
+            # With `=`, PostgreSQL may walk the index by time instead, through every newer job.
+            first = jobs.c[next(iter(given))]
+            query = query.where(first.in_([given.pop(first.name)] * 2)).order_by(desc(first))
+        if before:
+            query = query.where(jobs.c.finished_at <= before[0], tuple_(*order) < before)
+        return query.filter_by(**given).order_by(*map(desc, order))
 
 
 def _row(job: Ended, message: bytes | None) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """The tables. A change here needs a migration in `celeriac_migrations`."""
 
+from typing import Any
+
 from sqlalchemy import (
     BigInteger,
     Boolean,
@@ -11,9 +13,14 @@ from sqlalchemy import (
     MetaData,
     String,
     Table,
+    text,
 )
 
 metadata = MetaData()
+
+_WITH_CALLER: dict[str, Any] = dict.fromkeys(
+    ("sqlite_where", "postgresql_where"), text("caller IS NOT NULL")
+)
 
 jobs = Table(
     "jobs",
@@ -30,8 +37,11 @@ jobs = Table(
     Column("message", LargeBinary),
     Column("size", Integer, nullable=False),
     Index("jobs_by_time", "finished_at", "id"),
+    # One for each mix of a list's filters. A list of any status merges a range for each.
+    Index("jobs_by_status", "status", "finished_at"),
     Index("jobs_by_model", "model", "status", "finished_at"),
-    Index("jobs_by_caller", "caller", "finished_at"),
+    Index("jobs_by_caller", "caller", "status", "finished_at", **_WITH_CALLER),
+    Index("jobs_by_caller_model", "caller", "model", "status", "finished_at", **_WITH_CALLER),
 )
 
 # What a job doesn't keep of an OpenAI response: its request, as JSON, with its whole conversation.

@@ -1,4 +1,4 @@
-"""Uploaded files, and OpenAI's batches."""
+"""Uploaded files, OpenAI's batches, and indexes for filtered lists of jobs."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,6 +8,17 @@ down_revision = "3"
 
 
 def upgrade() -> None:
+    op.create_index("jobs_by_status", "jobs", ["status", "finished_at"])
+    op.drop_index("jobs_by_caller", "jobs")
+    has_caller = sa.text("caller IS NOT NULL")
+    for columns in (["caller"], ["caller", "model"]):
+        op.create_index(
+            f"jobs_by_{'_'.join(columns)}",
+            "jobs",
+            [*columns, "status", "finished_at"],
+            sqlite_where=has_caller,
+            postgresql_where=has_caller,
+        )
     op.create_table(
         "files",
         sa.Column("id", sa.String(64), primary_key=True),
