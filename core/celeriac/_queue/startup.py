@@ -79,9 +79,13 @@ def _problem(info: dict[str, str]) -> str | None:
             "Redis is in Cluster mode, where a script can't reach all of a job's keys. "
             "Use one primary, with Sentinel for failover."
         )
-    if int(info["redis_version"].split(".")[0]) < _MIN_REDIS_VERSION:
+    return version_problem(info["redis_version"])
+
+
+def version_problem(version: str) -> str | None:
+    if int(version.split(".")[0]) < _MIN_REDIS_VERSION:
         return (
-            f"Redis {info['redis_version']} is too old: Celeriac needs {_MIN_REDIS_VERSION} or "
+            f"Redis {version} is too old: Celeriac needs {_MIN_REDIS_VERSION} or "
             "later, or Valkey. Install one from packages.redis.io or conda-forge."
         )
     return None
