@@ -59,9 +59,13 @@ class Database:
         except (exc.DBAPIError, exc.TimeoutError) as error:
             raise StoreUnavailable("The database") from error
 
+    @property
+    def is_missing(self) -> bool:
+        return self._file is not None and not self._file.exists()
+
     def create_if_missing(self) -> None:
         """A SQLite file that isn't there yet needs no `celeriac migrate` first."""
-        if self._file and not self._file.exists():
+        if self.is_missing:
             self.migrate()
 
     def migrate(self) -> None:
