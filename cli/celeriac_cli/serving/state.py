@@ -2,19 +2,40 @@
 
 import base64
 import fcntl
+import re
 import secrets
 import shlex
 import shutil
+import subprocess
 from pathlib import Path
 from typing import IO
 from urllib.parse import urlsplit
 
+from celeriac._queue.startup import version_problem
 from celeriac.errors import ConfigError
 from celeriac_cli.serving.ports import free_port
 from celeriac_workers.worker.machine import memory_bytes
 
 _FSYNC = {"process": "no", "disk": "always"}
 _REDIS_MEMORY_SHARE = 0.25
+
+
+def private_redis_server(durability: str) -> str:
+    """The program that `serve` runs as its Redis. Raises ConfigError if none will do."""
+    if durability not in _FSYNC:
+        raise ConfigError(
+            f"--durability {durability} needs a Redis that has a replica. Pass --redis-url."
+        )
+    server = shutil.which("redis-server") or shutil.which("valkey-server")
+    if server is None:
+        raise ConfigError(
+            "redis-server is not installed. Get it with `apt-get install redis-server`, "
+            "`dnf install valkey` or `brew install redis`, or pass --redis-url."
+        )
+    said = subprocess.run([server, "--version"], capture_output=True, text=True).stdout
+    if (version := re.search(r" v=(\S+)", said)) and (problem := version_problem(version[1])):
+        raise ConfigError(problem)
+    return server
 
 
 class StateFolder:
@@ -46,16 +67,7 @@ class StateFolder:
 
     def private_redis(self, durability: str) -> tuple[list[str], str]:
         """Gives the command that starts it, and its URL, which stays the same while it can."""
-        if durability not in _FSYNC:
-            raise ConfigError(
-                f"--durability {durability} needs a Redis that has a replica. Pass --redis-url."
-            )
-        server = shutil.which("redis-server") or shutil.which("valkey-server")
-        if server is None:
-            raise ConfigError(
-                "redis-server is not installed. Get it with `apt-get install redis-server`, "
-                "`dnf install valkey` or `brew install redis`, or pass --redis-url."
-            )
+        server = private_redis_server(durability)
         earlier = urlsplit(
             self._kept("private-redis.url", f"redis://:{secrets.token_hex(16)}@127.0.0.1:0/0")
         )

@@ -35,8 +35,12 @@ class BuildError(Exception):
     pass
 
 
+def is_for_this_platform() -> bool:
+    return (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
 def build(folder: Path, extra_flags: Sequence[str] = ()) -> list[Path]:
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if not is_for_this_platform():
         raise BuildError(f"they are for x86-64 Linux, not {platform.machine()} {sys.platform}")
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as pool:

@@ -25,8 +25,14 @@ _QUIET = {
 }
 
 
+def replica_threads(share: int) -> int:
+    chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    return int(chosen) if chosen.isdecimal() and int(chosen) else share
+
+
 def replica_environment(threads: int, gpu_mask: str) -> dict[str, str]:
-    defaults = _QUIET | dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    # torch and NumPy heed the other two first, so those must follow OMP_NUM_THREADS.
+    defaults = _QUIET | dict.fromkeys(_THREAD_VARIABLES, str(replica_threads(threads)))
     return defaults | dict(os.environ) | {"CUDA_VISIBLE_DEVICES": gpu_mask}
 
 

@@ -10,6 +10,7 @@ from celeriac._cluster import ModelInfo
 from celeriac._jobs import JobError
 from celeriac._processes import backoff_s
 from celeriac._settings import Settings
+from celeriac_workers.doctor.host import fitted_to_torch
 from celeriac_workers.replica.link import Assignment
 from celeriac_workers.worker import machine
 from celeriac_workers.worker.catalog import Catalog
@@ -66,6 +67,7 @@ class ReplicaSet:
 
     def plan(self, catalog: Catalog, extra: int = 0, restarts: int = 0) -> None:
         manifests = {name: entry.manifest for name, entry in catalog.entries.items()}
+        manifests = fitted_to_torch(manifests, len(self._gpus))
         self._catalog, self._deaths_in_load = catalog, {}
         self.slots = plan_slots(manifests, len(self._gpus), extra)
         self._threads = threads_each(self._cores, self.slots, manifests)

@@ -1,0 +1,1 @@
+"""What `celeriac doctor` prints, and a worker logs as it starts."""
