@@ -1,6 +1,5 @@
 """Profiles a model in a process of its own, with the device and the threads of a replica."""
 
-import os
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +10,11 @@ from celeriac import _values as values
 from celeriac._processes import describe_exit, python_command
 from celeriac._repository import ModelEntry, Repository
 from celeriac.errors import ConfigError
+from celeriac_workers.doctor.host import fitted_to_torch
 from celeriac_workers.planning.advice import Host, Profile
 from celeriac_workers.worker import machine
 from celeriac_workers.worker.placement import device_for, plan_slots, threads_each
-from celeriac_workers.worker.process import replica_environment
+from celeriac_workers.worker.process import replica_environment, replica_threads
 
 
 class Order(msgspec.Struct):
@@ -34,8 +34,9 @@ def measure(
         raise ConfigError(f"{entry.name} is a pipeline. Plan each of the models that it calls.")
     gpus, cores = machine.visible_gpus(), machine.cores()
     manifests = {name: other.manifest for name, other in repository.models.items()}
-    threads = threads_each(cores, plan_slots(manifests, len(gpus)), manifests)
-    kind, _, index = device_for(manifest, len(gpus)).partition(":")
+    manifests = fitted_to_torch(manifests, len(gpus))
+    threads = replica_threads(threads_each(cores, plan_slots(manifests, len(gpus)), manifests))
+    kind, _, index = device_for(manifests[entry.name], len(gpus)).partition(":")
     usable = [] if kind == "cpu" else gpus[int(index) : int(index) + 1] if index else gpus
     mask = max(usable, key=lambda gpu: gpu.free_bytes).mask if usable else ""
     device = "cuda" if usable else "cpu"
@@ -59,6 +60,4 @@ def measure(
     )
     if isinstance(found, str):
         raise ConfigError(f"{entry.name} could not be measured. {found}")
-    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        threads = int(chosen)
     return found, Host(device, threads, cores, len(usable))
