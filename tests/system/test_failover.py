@@ -12,6 +12,8 @@ from celeriac.errors import ConfigError
 from tests.harness import ROOT, eventually, free_port
 from tests.redis_pair import MASTER, RedisPair
 from tests.slow_link import start_slow_link
+from tests.streams.reading import events
+from tests.system.test_webhooks import LOOPBACK, SECRET, Receiver
 
 
 def test_every_role_and_a_stock_client_follow_the_sentinels_to_a_new_primary(stack, gate):
@@ -80,33 +82,45 @@ def test_a_primary_that_moves_behind_one_address_is_left_though_its_sockets_stay
 
 
 def test_nothing_is_acknowledged_or_shown_until_a_replica_has_it(stack, gate):
-    stack.add_puppet("held")
-    stack.environment["CELERIAC_DURABILITY"] = "replica"
+    craftsman = [ROOT / "tests" / "models" / "craftsman.py"]
+    stack.add_model("held", craftsman, runtime="python", source="craftsman.py:Craftsman")
+    stack.environment |= {"CELERIAC_DURABILITY": "replica", "CELERIAC_WEBHOOK_SECRET": SECRET}
+    stack.environment |= LOOPBACK
     pair = RedisPair.on_loopback(stack)
     stack.worker()
-    api = stack.gateway().api
-    stack.keeper()
+    api = (gateway := stack.gateway()).api
+    keeper = stack.keeper()
     api.await_ready("held")
+    orders = {"orders": [["emit", "a"], ["await", gate.name], ["emit", "b"]]}
+    texts = []
 
-    with ThreadPoolExecutor() as pool:
-        job_id = api.queue("held", {"gate": gate.name})
+    def read(job_id):
+        texts.extend(it.data["text"] for it in events(api, job_id) if it.name == "text")
+
+    with ThreadPoolExecutor() as pool, Receiver() as receiver:
+        job_id = api.queue("held", orders, webhook=receiver.url + "/")
         assert pair.client(pair.servers[1]).exists(f"celeriac:job:{job_id}")
-        waiter = pool.submit(api.job, job_id, wait_s=80)
-        eventually(lambda: stack.redis.hexists("celeriac:listeners", job_id))
+        waiter, reader = pool.submit(api.job, job_id, wait_s=80), pool.submit(read, job_id)
+        eventually(lambda: texts)
         pair.servers[1].send(signal.SIGSTOP)
         gate.open()
         eventually(lambda: stack.redis.exists(f"celery-task-meta-{job_id}"))
 
         refusals = [api.get(f"/v1/jobs/{job_id}"), api.submit("held", "no"), api.get("/readyz")]
         assert [it.status_code for it in refusals] == [503] * 3
-        assert "no replica" in api.submit("held", "no").json()["detail"]
+        assert all("no replica" in it.json()["detail"] for it in refusals)
+        eventually(lambda: "no replica" in keeper.log() and "no replica" in gateway.log())
         assert api.get("/v1/jobs").json()["jobs"] == []
-        assert not waiter.done()
+        assert (waiter.done(), texts, receiver.received["/"]) == (False, ["a"], [])
 
         pair.servers[1].send(signal.SIGCONT)
         assert waiter.result()["status"] == "succeeded"
+        reader.result()
+        assert texts == ["a", "b"]
     eventually(lambda: api.predict("held", "yes").status_code == 200)
-    assert "no" not in stack.inputs_seen("held")
+    eventually(lambda: not stack.leftovers() and not stack.redis.exists("celeriac:outcomes"))
+    assert len(api.get("/v1/jobs").json()["jobs"]) == 2
+    assert gateway.log().count("is unavailable") == 1
 
 
 @pytest.mark.parametrize(
