@@ -29,7 +29,7 @@ from celeriac_workers.replica.log_writer import LogWriter
 from celeriac_workers.replica.metered import Metered, run_to_end
 from celeriac_workers.replica.outcomes import describe, failed, has_files, open_job, outcome_of
 from celeriac_workers.replica.yielding import job_to_yield
-from celeriac_workers.runtimes.base import Failure, Request, Result
+from celeriac_workers.runtimes.base import Failure, Request, Result, is_gpu_error
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +77,8 @@ class Hosted:
         try:
             yield
         except Exception as error:
+            if is_gpu_error(error):
+                raise  # Only a new process is sure to get a working context, and its memory back.
             if describe(error) != last_error:
                 trace = None if isinstance(error, CeleriacError) else error
                 log.error("%s could not be loaded: %s", self.name, describe(error), exc_info=trace)

@@ -1,5 +1,6 @@
 """The two shapes of a runtime: one call per batch, or jobs that join and leave between steps."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -163,14 +164,24 @@ class Engine(ABC):
         """Forget a job and free its place. An unknown id is ignored."""
 
 
+_OUT_OF_MEMORY = re.compile(
+    r"cuda( error|\])?:? out of memory|_alloc(ation)?_failed|t allocate memory|to allocate memory",
+    re.IGNORECASE,
+)
+_GPU_ERROR = re.compile(r"CUDA (error|failure|out of memory)|\[CUDA\]|CU(BLAS|DNN)_STATUS_")
+
+
+def is_gpu_error(error: BaseException | None) -> bool:
+    """Whether it, or what caused it, came from CUDA, cuBLAS or cuDNN."""
+    return error is not None and (
+        bool(_GPU_ERROR.search(str(error))) or is_gpu_error(error.__cause__)
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """Recognise the allocation failures of Python, NumPy, torch and ONNX Runtime."""
-    text = str(error).lower()
+    """Recognise the allocation failures of Python, NumPy, torch, CUDA and ONNX Runtime."""
     return (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"
-        or any(
-            sign in text
-            for sign in ("cuda out of memory", "t allocate memory", "to allocate memory")
-        )
+        or bool(_OUT_OF_MEMORY.search(str(error)))
     )
