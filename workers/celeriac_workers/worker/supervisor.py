@@ -132,7 +132,9 @@ class Supervisor(threading.Thread):
             return
         # A folder that is still being copied looks different each time.
         is_settled, self._last_seen = seen == self._last_seen, seen
-        if (is_asked or is_settled) and seen.assigned != self.catalog.assigned:
+        known = self.catalog
+        is_new = (seen.entries, seen.assigned) != (known.entries, known.assigned)
+        if (is_asked or is_settled) and is_new:
             self.catalog = seen
             self._register()
             log.info("The repository changed. Serving: %s.", ", ".join(seen.entries) or "nothing")

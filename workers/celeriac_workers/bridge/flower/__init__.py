@@ -1,0 +1,1 @@
+"""Stock Flower, with rows that follow Redis. `tests/test_flower.py` is its contract test."""
