@@ -11,6 +11,7 @@ groups:
           summary: No gateway answers with metrics.
 
       - alert: CeleriacModelUnserved
+        # A paused model's waiting jobs are not in its backlog.
         expr: >-
           max by (model) (celeriac_backlog_jobs) > 0
           unless max by (model) (celeriac_replicas{state="ready"}) > 0
@@ -28,10 +29,11 @@ groups:
           summary: "{{ $value }} replicas can't load {{ $labels.model }}."
 
       - alert: CeleriacQueueSlow
-        # A backlog of low priority alone is meant to wait.
+        # A backlog of low priority alone is meant to wait, and so is a paused model's.
         expr: >-
           max by (model) (celeriac_oldest_queued_seconds) > 300
           and max by (model) (celeriac_queued_jobs{priority!="low"}) > 0
+          unless max by (model) (celeriac_paused) == 1
         for: 10m
         labels: {severity: warning}
         annotations:

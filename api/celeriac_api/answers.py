@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from fastapi import Response
 
-from celeriac._cluster import ModelState
+from celeriac._cluster import Canary, ModelState
 from celeriac._jobs import Job
 from celeriac._queue.metrics import GatewayLoad
 
@@ -47,6 +47,9 @@ class ModelStatus(msgspec.Struct):
     name: str
     runtime: str
     ready: bool
+    paused: bool
+    canary: Canary | None
+    warnings: list[str]
     queued: int
     running: int
     oldest_s: float | None
@@ -67,6 +70,7 @@ class ModelActivity(ModelStatus):
     """A model's status, with figures from the last 10 to 20 seconds. Null stands for unknown."""
 
     rate: float | None
+    error_rate: float | None
     p50_s: float | None
     p99_s: float | None
     batch_size: float | None
@@ -74,14 +78,22 @@ class ModelActivity(ModelStatus):
 
 
 class Bottleneck(msgspec.Struct):
-    code: Literal["none", "no_worker", "model_saturated", "gateway_saturated"]
+    code: Literal["none", "no_worker", "model_saturated", "gateway_saturated", "paused"]
     message: str
 
 
+class CallerBacklog(msgspec.Struct):
+    caller: str
+    queued: int
+
+
 class Status(msgspec.Struct):
+    """`callers` has the API keys with the most waiting jobs. Only an admin sees others'."""
+
     models: list[ModelActivity]
     gateways: list[GatewayLoad]
     bottleneck: Bottleneck
+    callers: list[CallerBacklog]
 
 
 class Canceled(msgspec.Struct):

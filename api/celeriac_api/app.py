@@ -17,7 +17,7 @@ from celeriac_api.openai import (
     responses,
     transcriptions,
 )
-from celeriac_api.routes import events, jobs, models, monitoring, probes, submit
+from celeriac_api.routes import events, jobs, models, monitoring, probes, submit, usage
 from celeriac_api.shortcut import Shortcut
 
 
@@ -30,7 +30,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         redoc_url=None,
     )
     app.state.gateway = gateway
-    ours = (module.router for module in (submit, jobs, events, models, monitoring, probes))
+    ours = (module.router for module in (submit, jobs, events, models, monitoring, usage, probes))
     for router in (*protocols.ROUTERS, *ours):
         app.include_router(router)
     for module in (inference, rerank, responses, transcriptions, files, batches, hub_ids):

@@ -23,6 +23,7 @@ from celeriac._sql.batches import Batches
 from celeriac._sql.database import Database
 from celeriac._sql.files import File, Files
 from celeriac._sql.history import History
+from celeriac._sql.usage import UsageTable
 from celeriac._webhook_targets import check_url
 from celeriac.errors import InvalidInput, InvalidRequest, StoreUnavailable, TooLarge, UnknownJob
 from celeriac_api.access import Keyring, caller_of
@@ -42,7 +43,7 @@ class Gateway:
         self.producer = Producer(settings.redis, FileStore.at(settings.files_url))
         database = Database(settings.database)
         database.create_if_missing()
-        self.history = History(database)
+        self.history, self.usage = History(database), UsageTable(database)
         self.files, self.batches = Files(database), Batches(database)
         self.keyring = Keyring(settings, self.producer.redis)
 
@@ -58,6 +59,7 @@ class Gateway:
             self._check_webhook(submission.webhook)
         caller_of(request).sign(submission)
         job_id = new_job_id()
+        submission.request_id = request.scope.setdefault("first_job_id", job_id)
         if file_ids := values.file_ids(submission.input):
             submission.files = await self._use_files(request, file_ids, job_id)
         watching: list[asyncio.TimerHandle | asyncio.Task[None]] = []
@@ -143,7 +145,7 @@ class Gateway:
             cpu = (time.thread_time() - cpu_s) / (time.monotonic() - wall_s)
             with suppress(StoreUnavailable):
                 if not await metrics.report_gateway(redis, name, cpu, 3 * _REPORT_LOAD_EVERY_S):
-                    await registry.register(redis, self._specs)
+                    await registry.register(redis, self._specs, only_missing=True)
 
     def _check_webhook(self, url: str) -> None:
         if not self.settings.webhook_secret:

@@ -38,14 +38,17 @@ class Metrics(Collector):
         return generate_latest(self) + "".join(self._histograms()).encode()
 
     def _backlogs(self) -> Iterator[Metric]:
-        total = _gauge("backlog_jobs", "Jobs that are queued or running.", "model")
+        total = _gauge("backlog_jobs", "Jobs that are running, or queued and not paused.", "model")
+        paused = _gauge("paused", "1 while the model is paused.", "model")
         queued = _gauge("queued_jobs", "Jobs that are queued.", "model", "priority")
         running = _gauge("running_jobs", "Jobs that replicas hold.", "model")
         oldest = _gauge("oldest_queued_seconds", "The age of the oldest queued job.", "model")
         replicas = _gauge("replicas", "Live replicas.", "model", "state")
         for model in self._counts:
-            backlog = self._cluster.backlog(model)
-            total.add_metric([model], sum(backlog.queued) + backlog.running)
+            backlog, is_paused = self._cluster.backlog(model), self._cluster.is_paused(model)
+            # Autoscalers follow it, and more replicas would not shorten a paused queue.
+            total.add_metric([model], backlog.running + (0 if is_paused else sum(backlog.queued)))
+            paused.add_metric([model], is_paused)
             running.add_metric([model], backlog.running)
             oldest.add_metric([model], backlog.oldest_s or 0)
             for priority, count in zip(LEVELS, backlog.queued, strict=True):
@@ -53,7 +56,7 @@ class Metrics(Collector):
             states = [replica.models[model].state for replica in self._cluster.replicas(model)]
             for state in get_args(ModelState):
                 replicas.add_metric([model, state], states.count(state))
-        yield from (total, queued, running, oldest, replicas)
+        yield from (total, paused, queued, running, oldest, replicas)
 
     def _counters(self) -> Iterator[Metric]:
         admissions = _counter("admissions", "Jobs accepted, or refused by a limit.", "result")

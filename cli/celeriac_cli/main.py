@@ -5,7 +5,19 @@ import sys
 import typer
 
 from celeriac.errors import CeleriacError
-from celeriac_cli.commands import bulk, check, jobs, keys, plan, predict, remote, roles, status
+from celeriac_cli.commands import (
+    bulk,
+    check,
+    jobs,
+    keys,
+    pause,
+    plan,
+    predict,
+    remote,
+    roles,
+    status,
+    usage,
+)
 
 app = typer.Typer(
     help="Queued inference for transformers and small models.",
@@ -19,6 +31,9 @@ for command in (
     predict.predict,
     bulk.bulk,
     status.status,
+    usage.usage,
+    pause.pause,
+    pause.resume,
     plan.plan,
     check.check,
     roles.gateway,

@@ -103,10 +103,11 @@ def refusal(
     deadline_s: float | None,
     step_limit: int | None = None,
     level: int | None = None,
+    is_paused: bool = False,
 ) -> Refused:
     """Explain that `limit` turned away a job that would have waited behind `position` others."""
     eta_s, retry_s = None, _RETRY_WITHOUT_ESTIMATE_S
-    wait = "No wait can be predicted yet"
+    wait = f"{spec.name} is paused" if is_paused else "No wait can be predicted yet"
     if supply:
         eta_s = round(queued_eta_s(supply, backlog, position, step_limit, level), 3)
         wait = f"The predicted wait is {eta_s:,.3f} s"

@@ -12,6 +12,13 @@ from celeriac._eta import Backlog, Supply, as_rival
 ModelState = Literal["unloaded", "loading", "ready", "failed"]
 
 
+class Canary(msgspec.Struct, frozen=True):
+    """Another model, which gets a share of this one's new jobs."""
+
+    model: str
+    share: float
+
+
 class ModelSpec(msgspec.Struct, frozen=True):
     """What gateways need to know of a model."""
 
@@ -25,6 +32,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     """The Hugging Face id that it was loaded from, which OpenAI's clients may call it by."""
     task: str | None = None
     """For the `openai` runtime, the runtime whose inputs and outputs it has."""
+    canary: Canary | None = None
 
     @property
     def acts_as(self) -> str:
@@ -54,9 +62,11 @@ class Cluster:
         specs: Iterable[ModelSpec] = (),
         replicas: Sequence[ReplicaInfo] = (),
         backlogs: Mapping[str, Backlog] | None = None,
+        paused: Iterable[str] = (),
     ) -> None:
         self.specs = {spec.name: spec for spec in specs}
         self._backlogs = backlogs or {}
+        self._paused = frozenset(paused)
         self._replicas: dict[str, list[ReplicaInfo]] = defaultdict(list)
         for replica in replicas:
             for model in replica.models:
@@ -69,6 +79,9 @@ class Cluster:
     def backlog(self, model: str) -> Backlog:
         return self._backlogs.get(model) or Backlog()
 
+    def is_paused(self, model: str) -> bool:
+        return model in self._paused
+
     def is_ready(self, model: str) -> bool:
         return any(replica.models[model].state == "ready" for replica in self.replicas(model))
 
@@ -80,6 +93,10 @@ class Cluster:
         )
 
     def supply(self, model: str) -> Supply | None:
+        """What serves the jobs that wait. None if their wait can't be predicted."""
+        return None if model in self._paused else self.running_supply(model)
+
+    def running_supply(self, model: str) -> Supply | None:
         """None until a live replica has measured the model."""
         if model not in self._supplies:
             self._supplies[model] = self._shared_supply(model)
@@ -93,6 +110,7 @@ class Cluster:
             as_rival(supply, backlog)
             for other, backlog in self._backlogs.items()
             if other != model
+            and other not in self._paused
             and any(other in replica.models for replica in self.replicas(model))
             and (supply := self._own_supply(other))
         )

@@ -108,6 +108,9 @@ class Record(msgspec.Struct, omit_defaults=True):
     in_batch: bool = False
     """A keeper queued it for an OpenAI batch, under an id that it may use again."""
 
+    canary_of: str | None = None
+    """The model that its caller asked for, if that one's canary took it."""
+
     parent: str | None = None
     """The pipeline's job that it is a step of."""
     depth: int = 0
@@ -126,6 +129,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     """It may be what ends processes, so it is claimed alone."""
 
     batch_size: int | None = None
+    run_share_s: float = 0
+    """Its share of its replicas' time, which the jobs that ran together divide equally."""
     model_version: str | None = None
     warnings: list[str] = []
     usage: Usage | None = None

@@ -64,6 +64,19 @@ class QueueLimits(_Section):
     max_bytes: ByteSize = Field(ByteSize(2**30), gt=0)
 
 
+class CanaryOptions(_Section):
+    model: str = Field(pattern=NAME_PATTERN)
+    share: float = Field(ge=0, le=1)
+
+    @field_validator("share", mode="before")
+    @classmethod
+    def _share_is_a_fraction(cls, share: Any) -> Any:
+        # YAML reads `yes` and `on` as true, which would pass for all of the jobs.
+        if isinstance(share, bool) or "%" in str(share):
+            raise ValueError("should be a number from 0 to 1, such as 0.1")
+        return share
+
+
 class UpstreamOptions(_Section):
     """The `options` of the `openai` runtime."""
 
@@ -87,9 +100,14 @@ class Manifest(_Section):
     timeout_s: _Seconds = 60
     max_memory: ByteSize | None = None
     history: bool = True
+    canary: CanaryOptions | None = None
     examples: list[JsonValue] = []
     params: dict[str, JsonValue] = {}
     options: dict[str, Any] = {}
+
+    def replica_json(self) -> str:
+        """Without what only gateways act on, so that changing that reloads no model."""
+        return self.model_dump_json(exclude={"canary"})
 
     @field_validator("source")
     @classmethod
@@ -139,8 +157,11 @@ _SECTIONS: dict[tuple[Any, ...], type[_Section]] = {
     (): Manifest,
     ("batch",): BatchLimits,
     ("queue",): QueueLimits,
+    ("canary",): CanaryOptions,
     ("options",): UpstreamOptions,
 }
+# Their keys are never suggested for a mistake elsewhere, nor other keys for one in them.
+_SEPARATE_SECTIONS = {("options",), ("canary",)}
 _CHOICES: dict[str, tuple[str, ...]] = {"runtime": get_args(Runtime), "dtype": get_args(Dtype)}
 
 
@@ -167,9 +188,12 @@ def _mistake(detail: Mapping[str, Any]) -> tuple[str, str]:
             name: ".".join((*at, name))
             for at, section in _SECTIONS.items()
             for name in section.model_fields
-            if (section is UpstreamOptions) == (path[:-1] == ("options",))
+            if at == path[:-1] or {at, path[:-1]}.isdisjoint(_SEPARATE_SECTIONS)
         }
         return key, "unknown key" + _suggestion(path[-1], names)
+    if detail["type"] == "model_type":
+        section_keys = ", ".join(_SECTIONS[path].model_fields)
+        return key, f"should have the keys {section_keys}, not {detail['input']!r:.80}"
     if detail["type"] == "missing":
         return key, "this key is required"
     problem = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")

@@ -11,7 +11,8 @@ from typing import Any
 import yaml
 
 from celeriac import _mlserver as mlserver
-from celeriac._cluster import ModelSpec
+from celeriac._canary import canary_problem
+from celeriac._cluster import Canary, ModelSpec
 from celeriac._hub import is_checkpoint, pick_runtime
 from celeriac._jobs import step_limit
 from celeriac._manifest import (
@@ -60,6 +61,7 @@ class ModelEntry:
             step_limit=step_limit(manifest.params),
             hub_id=self._hub_id(),
             task=UpstreamOptions(**manifest.options).task if is_upstream else None,
+            canary=Canary(**manifest.canary.model_dump()) if manifest.canary else None,
             preload=manifest.preload,
             method=method if isinstance(method, str) else None,
             versions=self.versions,
@@ -96,6 +98,8 @@ class Repository:
     models: dict[str, ModelEntry] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)
     """What is wrong with each model that could not be read."""
+    warnings: list[str] = field(default_factory=list)
+    """Mistakes that keep no model from being served."""
 
 
 def read_repository(source: str, dtype: Dtype | None = None) -> Repository:
@@ -137,6 +141,9 @@ def _from_manifests(root: Path) -> Repository:
             repository.broken[str(file) if name in repository.broken else name] = str(error)
     for entry in chain.from_iterable(map(_by_version, namesakes.values())):
         repository.models[entry.name] = entry
+    if not (root / MANIFEST_FILE).exists():  # One model's folder doesn't show its canary.
+        specs = {name: entry.spec() for name, entry in repository.models.items()}
+        repository.warnings = [it for spec in specs.values() if (it := canary_problem(spec, specs))]
     return repository
 
 

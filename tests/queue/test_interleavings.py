@@ -67,7 +67,7 @@ class Network(Connection):
         for _ in range(world.rng.randrange(6)):
             await asyncio.sleep(0)
         if world.is_stormy and fate < 0.03:
-            world.late += [commands] if str(commands[0][1]).endswith("exchange") else []
+            world.late += [commands] if "_exchange" in str(commands[0][:2]) else []
             raise StoreUnavailable
         replies = world.deliver(commands)
         if world.is_stormy and fate < 0.06:
@@ -191,6 +191,9 @@ class World:
         model, caller = self.rng.choice(list(SPECS)), self.rng.choice([None, "a", "b", "b"])
         await lookup.interrupt_backlog(self.redis, model, CANCELED, caller)
 
+    async def pause_or_resume(self):
+        await registry.set_paused(self.redis, self.rng.choice(list(SPECS)), self.rng.random() < 0.3)
+
     async def purge(self):
         self.purged = True
         await self.redis.command("DEL", "model.python" + self.rng.choice(LIST_SUFFIXES))
@@ -270,6 +273,7 @@ class World:
             self.revoke: 1,
             self.cancel_backlog: 1,
             self.keep: 3,
+            self.pause_or_resume: 1,
         }
         others |= {
             self.deliver_a_late_call: 3,
@@ -284,6 +288,8 @@ class World:
             self.serve("r1"),
         )
         self.is_stormy = False
+        for model in SPECS:
+            await registry.set_paused(self.redis, model, False)
         for _ in range(100):
             for name in ("r0", "r1"):
                 await self.work(name)

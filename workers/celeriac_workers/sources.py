@@ -15,6 +15,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from celeriac._adapters import ADAPTER_CONFIG
+from celeriac._repository import MANIFEST_FILE
 from celeriac._runtime_choice import MODULES
 from celeriac.errors import ConfigError
 
@@ -74,8 +75,10 @@ def fingerprint(path: Path) -> str:
     """Identify a file or a folder by its files' names, sizes and times, without reading them."""
     stamps = []
     for file in _files(path):
-        status = file.stat()
-        stamps.append((str(file.relative_to(path)), status.st_size, status.st_mtime_ns))
+        # The manifest is compared by its keys instead, since a change of canary needs no new load.
+        if file != path / MANIFEST_FILE:
+            status = file.stat()
+            stamps.append((str(file.relative_to(path)), status.st_size, status.st_mtime_ns))
     return _digest(stamps)
 
 

@@ -23,7 +23,7 @@ from celeriac_api.reading import wait_s_of
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
 _JOB_ID = openapi.parameter("id", "path", "The job's id.")
-_NAME = f"^$|{NAME_PATTERN}"
+OPTIONAL_NAME = f"^$|{NAME_PATTERN}"
 _RESPONSES = {
     200: openapi.answer(Job, "The job, in any state."),
     **openapi.errors("unknown_job", "invalid_request"),
@@ -75,15 +75,18 @@ async def retry_job(request: Request) -> Response:
             f"Only failed jobs keep their input. This one's status is {old.status}."
         )
     task, metadata = messages.decode(await _payload(gateway, old)), document(old).metadata
-    submission = Submission(old.model, task.input, task.params, metadata=metadata, takes_file=True)
+    model = old.canary_of or old.model  # The canary may have been taken back since.
+    submission = Submission(model, task.input, task.params, metadata=metadata, takes_file=True)
     submission.from_stock = old.stock or old.from_stock
     return await job_response(gateway.producer, await gateway.submit(request, submission, 0), 202)
 
 
 class JobFilter(BaseModel, extra="forbid"):
-    model: str = Field("", pattern=_NAME)
+    model: str = Field("", pattern=OPTIONAL_NAME)
     status: Literal[""] | Status = ""
-    caller: str = Field("", pattern=_NAME, description="A key's name. Others' need an admin key.")
+    caller: str = Field(
+        "", pattern=OPTIONAL_NAME, description="A key's name. Others' need an admin key."
+    )
     cursor: str = ""
     limit: int = Field(100, ge=1, le=1000)
 

@@ -16,6 +16,7 @@ from celeriac_api.status import model_detail, model_status
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
 _ERRORS = openapi.errors("unknown_model", "invalid_request", "forbidden")
+_MODEL_RESPONSES = {200: openapi.answer(ModelDetail, "The model."), **_ERRORS}
 
 
 @router.get(
@@ -27,7 +28,7 @@ async def list_models(request: Request) -> Response:
     return json_response(ModelList(names, [OpenAIModel(id=name) for name in names]))
 
 
-@router.get("/{model}", responses={200: openapi.answer(ModelDetail, "The model."), **_ERRORS})
+@router.get("/{model}", responses=_MODEL_RESPONSES)
 async def get_model(request: Request, model: str) -> Response:
     """Show a model's backlog and replicas."""
     return json_response(model_detail(await gateway_of(request).producer.read_cluster(), model))
@@ -55,6 +56,18 @@ async def cancel_backlog(
     return json_response(Canceled(total))
 
 
+@router.post("/{model}/pause", responses=_MODEL_RESPONSES)
+async def pause_model(request: Request, model: str) -> Response:
+    """Start no more of a model's jobs. New ones are accepted and wait. Needs an admin key."""
+    return await _set_paused(request, model, True)
+
+
+@router.post("/{model}/resume", responses=_MODEL_RESPONSES)
+async def resume_model(request: Request, model: str) -> Response:
+    """End a model's pause. Needs an admin key."""
+    return await _set_paused(request, model, False)
+
+
 @router.delete("/{model}", status_code=204, responses=_ERRORS)
 async def remove_model(request: Request, model: str) -> Response:
     """Take a model out of the registry, which fails its waiting jobs. Needs an admin key."""
@@ -63,3 +76,9 @@ async def remove_model(request: Request, model: str) -> Response:
     await producer.spec(model)
     await registry.register(producer.redis, removed=[model])
     return Response(status_code=204)
+
+
+async def _set_paused(request: Request, model: str, is_paused: bool) -> Response:
+    require_admin(request)
+    await registry.set_paused(gateway_of(request).producer.redis, model, is_paused)
+    return await get_model(request, model)

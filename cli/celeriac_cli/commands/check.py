@@ -18,6 +18,7 @@ def check(
     source = settings.repository
     repository = read_repository(source, settings.dtype)
     problems = [line for problem in repository.broken.values() for line in problem.splitlines()]
+    problems += repository.warnings
     if not repository.models and not problems:
         problems.append(f"{source}: no folder in it has a model.yaml or a model-settings.json")
 

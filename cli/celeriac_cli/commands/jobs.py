@@ -1,46 +1,30 @@
 """`celeriac jobs`."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option, Typer, echo
 
 from celeriac._jobs import Status
 from celeriac_cli.commands import options, remote
 
-if TYPE_CHECKING:
-    from celeriac._client.calls import Calls
-
 app = Typer(help="List, show, retry and cancel jobs.", no_args_is_help=True, rich_markup_mode=None)
 
 _JobId = Annotated[str, Argument(metavar="ID")]
-_Caller = Annotated[str | None, Option(metavar="NAME", help="Only this API key's.")]
-_LARGEST_PAGE = 1000
 
 
 @app.command("list")
 def list_jobs(
-    model: Annotated[str | None, Option(help="Only this model's.")] = None,
+    model: remote.OnlyModel = None,
     status: Status | None = None,
-    caller: _Caller = None,
+    caller: remote.OnlyCaller = None,
     limit: Annotated[int, Option(min=1, help="The most jobs to list.")] = 20,
     as_json: options.AsJson = False,
     url: remote.Url = None,
     api_key: remote.ApiKey = None,
 ) -> None:
     """List jobs that have ended, newest first; or by --status, queued or running ones."""
-
-    async def read(calls: "Calls") -> list[dict[str, Any]]:
-        jobs: list[dict[str, Any]] = []
-        query = {"model": model or "", "status": status or "", "cursor": ""}
-        query |= {"caller": caller} if caller else {}
-        while len(jobs) < limit and query["cursor"] is not None:
-            size = str(min(limit - len(jobs), _LARGEST_PAGE))
-            page = await remote.ask(calls, "GET", "/v1/jobs", limit=size, **query)
-            jobs += page["jobs"]
-            query["cursor"] = page["next"]
-        return jobs
-
-    jobs = remote.talk(url, api_key, read)
+    query = {"model": model or "", "status": status or ""} | ({"caller": caller} if caller else {})
+    jobs = remote.talk(url, api_key, lambda calls: remote.ask_pages(calls, "jobs", limit, **query))
     if as_json:
         remote.print_json({"jobs": jobs})
     elif jobs:
@@ -96,7 +80,7 @@ def cancel(
     model: Annotated[
         str | None, Option(help="Cancel every job that waits for this model. Running jobs go on.")
     ] = None,
-    caller: _Caller = None,
+    caller: remote.OnlyCaller = None,
     as_json: options.AsJson = False,
     url: remote.Url = None,
     api_key: remote.ApiKey = None,
@@ -137,6 +121,7 @@ def _row(job: dict[str, Any]) -> dict[str, object]:
     return {
         "ID": job["id"],
         "MODEL": job["model"],
+        "KEY": job.get("caller"),
         "STATUS": job["status"],
         "ENDED (UTC)": job["finished_at"] and job["finished_at"][:19].replace("T", " "),
         "QUEUED": remote.duration(job["timings"]["queued_s"]),

@@ -17,10 +17,13 @@ Url = Annotated[
     str | None, Option(help="The gateway. [default: CELERIAC_URL, or http://127.0.0.1:8000]")
 ]
 ApiKey = Annotated[str | None, Option(help="[default: CELERIAC_API_KEY]")]
+OnlyModel = Annotated[str | None, Option(help="Only this model's.")]
+OnlyCaller = Annotated[str | None, Option(metavar="NAME", help="Only this API key's.")]
 Params = Annotated[
     str, Option(metavar="JSON", show_default=False, help="Such as '{\"num_beams\": 4}'.")
 ]
 
+_LARGEST_PAGE = 1000
 # Control characters, those that reorder text or break a line, and bytes that were not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -60,18 +63,38 @@ async def ask(calls: "Calls", method: str, path: str, **query: str) -> dict[str,
     return await calls.connection.request(method, path, dict, RetryPolicy(0), query=query)
 
 
-async def check_model(calls: "Calls", model: str) -> dict[str, Any]:
-    """Gives its status. Fails early on a wrong URL, key or name, and explains an endless wait."""
+async def ask_pages(
+    calls: "Calls", name: str, most: int | None, **query: str
+) -> list[dict[str, Any]]:
+    """The items of the list at /v1/NAME, over as many pages as it takes."""
+    items: list[dict[str, Any]] = []
+    cursor = ""
+    while cursor is not None and len(items) != most:
+        size = str(min(most - len(items), _LARGEST_PAGE) if most else _LARGEST_PAGE)
+        page = await ask(calls, "GET", f"/v1/{name}", limit=size, cursor=cursor, **query)
+        items, cursor = items + page[name], page["next"]
+    return items
+
+
+async def ask_model(calls: "Calls", method: str, model: str, action: str = "") -> dict[str, Any]:
+    """The error for a wrong name lists the right ones."""
     from celeriac._client.calls import model_path
 
     try:
-        status = await ask(calls, "GET", model_path(model))
+        return await ask(calls, method, model_path(model) + action)
     except UnknownModel as error:
         names = (await ask(calls, "GET", "/v1/models"))["models"]
         more = f" and {len(names) - 10} more" if len(names) > 10 else ""
         error.add_note(f"The gateway has: {', '.join(names[:10]) or 'no models'}{more}.")
         raise
-    if not status["replicas"]:
+
+
+async def check_model(calls: "Calls", model: str) -> dict[str, Any]:
+    """Gives its status. Fails early on a wrong URL, key or name, and explains an endless wait."""
+    status = await ask_model(calls, "GET", model)
+    if status.get("paused"):
+        tell(f"{model} is paused. Its jobs wait for `celeriac resume {model}`.")
+    elif not status["replicas"]:
         tell(f"No worker serves {model} now. Its jobs wait until one does.")
     return status
 

@@ -1,6 +1,7 @@
 """`celeriac status`."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option, echo
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from celeriac._client.calls import Calls
 
 _WATCH_EVERY_S = 1
+_COMPARED = ("MODEL", "JOBS/S", "ERRORS", "P50", "P99")
 
 
 def status(
@@ -77,8 +79,12 @@ def render(document: dict[str, Any]) -> str:
         if replica["error"]
     }
     gateways = [f"{one['name']} {_share(one['cpu']) or '-'}" for one in document["gateways"]]
+    callers = [f"{one['caller']} {one['queued']:,}" for one in document.get("callers", ())]
     notes = [
         *load_errors,
+        *(warning for model in models for warning in model.get("warnings", ())),
+        *_canaries({model["name"]: model for model in models}),
+        *([f"Most queued, by key: {', '.join(callers)}"] if callers else []),
         *([f"Gateway CPU: {', '.join(gateways)}"] if gateways else []),
         document["bottleneck"]["message"],
     ]
@@ -86,20 +92,32 @@ def render(document: dict[str, Any]) -> str:
     return "\n".join([*lines, "", *map(remote.printable, notes)])
 
 
+def _canaries(models: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for name, model in models.items():
+        canary = model.get("canary")
+        if canary and canary["model"] != name and (other := models.get(canary["model"])):
+            held = " once neither is paused" if model["paused"] or other["paused"] else ""
+            yield f"Canary: {other['name']} gets {100 * canary['share']:g}% of {name}'s jobs{held}."
+            sides = [{column: _row(it)[column] for column in _COMPARED} for it in (model, other)]
+            yield from (f"  {line}" for line in remote.table(sides))
+
+
 def _row(model: dict[str, Any]) -> dict[str, object]:
     replicas = model["replicas"]
     states = Counter(replica["state"] for replica in replicas)
+    serving = ", ".join(f"{count} {state}" for state, count in states.items()) or "no worker"
     return {
         "MODEL": model["name"],
         "QUEUED": model["queued"],
         "RUNNING": model["running"],
         "OLDEST": remote.duration(model["oldest_s"]),
         "JOBS/S": _figure(model["rate"]),
+        "ERRORS": _share(model.get("error_rate"), digits=1),
         "P50": remote.duration(model["p50_s"]),
         "P99": remote.duration(model["p99_s"]),
         "BATCH": _figure(model["batch_size"]),
         "BUSY": _share(model["replica_use"]),
-        "REPLICAS": ", ".join(f"{count} {state}" for state, count in states.items()) or "no worker",
+        "REPLICAS": f"paused ({serving})" if model.get("paused") else serving,
         "DEVICES": ",".join(sorted({replica["device"] for replica in replicas})) or None,
     }
 
@@ -108,5 +126,5 @@ def _figure(value: float | None) -> str | None:
     return None if value is None else f"{value:.{0 if value >= 100 else 1}f}"
 
 
-def _share(value: float | None) -> str | None:
-    return None if value is None else f"{value:.0%}"
+def _share(value: float | None, digits: int = 0) -> str | None:
+    return None if value is None else f"{value:.{digits}%}"

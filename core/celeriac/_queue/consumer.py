@@ -4,7 +4,7 @@ It waits out outages of Redis, and keeps each outcome until Redis has it.
 """
 
 import logging
-import math
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -20,6 +20,7 @@ from celeriac._queue import keys, lookup
 from celeriac._queue.connection import PART_BYTES, Command, Connection
 from celeriac._queue.files import MAX_OUTPUT_IN_REDIS_BYTES, FileStore
 from celeriac._queue.settlements import EXPIRED, Outcome, Settlement, finished, requeued
+from celeriac._usage import SharedTime
 from celeriac.errors import StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -92,6 +93,7 @@ class Consumer:
         self._dropped: list[str] = []
         self._is_settling = self._must_recover = False
         self._busy_since: dict[str, float] = {}
+        self._shared_time = SharedTime()
 
     @property
     def unsettled(self) -> int:
@@ -118,7 +120,8 @@ class Consumer:
         job, now = self.running.pop(job_id, None), self._redis.now()
         if job is None:  # It has been dropped, and the next claim will say so.
             return
-        record = job.record
+        record, share_s = job.record, self._shared_time.leave(job_id, time.monotonic())
+        record.run_share_s = round(record.run_share_s + share_s, 6)
         if outcome.status == "deferred":
             record.attempts -= 1
             self._unsettled.append((*requeued(record, job.token, outcome.until_at), 0))
@@ -127,10 +130,9 @@ class Consumer:
             outcome = replace(EXPIRED, steps=outcome.steps)
         elif len(outcome.output) > MAX_OUTPUT_IN_REDIS_BYTES:
             outcome = self._with_output_apart(record, outcome)
-        settlement, entry = finished(record, outcome, now, job.token)
+        settlement, entry = finished(record, outcome, now, job.token, ttl_s)
         if outcome.status == "succeeded":
             settlement.continues = record.stock and messages.decode(job.payload or b"").has_canvas
-            settlement.ttl_ms = None if ttl_s is None else math.ceil(ttl_s * 1000)
         self._unsettled.append((settlement, entry, len(entry) - record.size))
 
     async def exchange(
@@ -311,6 +313,7 @@ class Consumer:
             if job.record.id in self.running:  # Its lease ran out, and this replica got it again.
                 self._drop([job.record.id.encode()])
             self.running[job.record.id] = job
+            self._shared_time.join(job.record.id, time.monotonic())
         if jobs:
             self._busy_since.setdefault(model, self._redis.now())
         dropped, self._dropped = self._dropped, []
@@ -320,6 +323,7 @@ class Consumer:
         for job_id in map(bytes.decode, ids):
             self._logs.pop(job_id, None)
             if self.running.pop(job_id, None):
+                self._shared_time.leave(job_id, time.monotonic())
                 self._dropped.append(job_id)
         if not (self.running or self._unsettled):
             self._busy_since.clear()

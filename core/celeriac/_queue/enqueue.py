@@ -136,6 +136,7 @@ class Enqueuer:
             record.deadline_s,
             record.step_limit,
             record.level,
+            self._cluster().is_paused(spec.name),
         )
         if refused.result != "quota":
             return error

@@ -3,6 +3,7 @@
 SPECS = "celeriac:specs"
 SIGNATURES = "celeriac:signatures"
 OUTCOMES = "celeriac:outcomes"
+CALLERS = "celeriac:callers"
 API_KEYS = "celeriac:api_keys"
 CLUSTER_CHANGED = "celeriac:cluster_changed"
 BARRIER = "celeriac:barrier"

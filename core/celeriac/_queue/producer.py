@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
+from celeriac._canary import route
 from celeriac._cluster import Cluster, ModelSpec
 from celeriac._jobs import Ended, Record
 from celeriac._logs import Outage
@@ -71,7 +72,7 @@ class Producer:
         waiter, give_up_at = self._listener.expect(job_id), time.monotonic() + wait_s
         try:
             reply_to = self._listener.name if wait_s else None
-            job = await self._enqueuer.enqueue(job_id, submission, spec, reply_to)
+            job = await self._enqueue(job_id, submission, spec, reply_to)
             if isinstance(job, str):
                 return job, await self.find(job, wait_s, is_step=submission.parent is not None)
             if on_queued:
@@ -112,6 +113,16 @@ class Producer:
         if spec is None:
             raise UnknownModel(model)
         return spec
+
+    async def _enqueue(
+        self, job_id: str, submission: Submission, spec: ModelSpec, reply_to: str | None
+    ) -> Live | str:
+        if spec.canary:
+            request_id = submission.parent.id if submission.parent else submission.request_id
+            if (side := route(self.cluster, spec, request_id or job_id)) is not spec:
+                with suppress(UnknownModel):  # The canary has just been removed.
+                    return await self._enqueuer.enqueue(job_id, submission, side, reply_to)
+        return await self._enqueuer.enqueue(job_id, submission, spec, reply_to)
 
     async def _follow(self, query: Query, give_up_at: float, last_seen: Live | None) -> Found:
         """Once the job has been seen, this waits through outages of Redis."""

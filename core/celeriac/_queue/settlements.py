@@ -1,5 +1,6 @@
 """From a job's outcome to what the scripts store: its result entry, and what follows it. Pure."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -8,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from celeriac._jobs import JobError, JobFile, Record, StepRecord, Usage, outline
+from celeriac._usage import usage_of
 
 SMALL_ENTRY_BYTES = 2048
 
@@ -65,6 +67,8 @@ class Settlement(msgspec.Struct, omit_defaults=True):
     may_have_steps: bool = False
     ttl_ms: int | None = None
     """For a result that stays out of history."""
+    usage: str | None = None
+    """A `JobUsage`, for a job whose entry may be gone when the keeper comes to count it."""
     upload: str | None = None
     """The name that its entry was uploaded under."""
     large_size: int | None = None
@@ -86,9 +90,16 @@ class _Entry(msgspec.Struct):
 
 
 def finished(
-    record: Record, outcome: Outcome, now: float, token: str | None = None
+    record: Record,
+    outcome: Outcome,
+    now: float,
+    token: str | None = None,
+    ttl_s: float | None = None,
 ) -> tuple[Settlement, bytes]:
-    """Gives the settlement and the result entry. The record is brought to its final state."""
+    """Gives the settlement and the result entry. The record is brought to its final state.
+
+    With `ttl_s`, a success stays out of history.
+    """
     assert outcome.status != "deferred"
     reply_to, record.reply_to, record.takes_file = record.reply_to, None, False
     record.status, record.error, record.finished_at = outcome.status, outcome.error, round(now, 6)
@@ -120,6 +131,10 @@ def finished(
         outline=_encode(outline(record)).decode() if record.parent else None,
         may_have_steps=outcome.steps is not None,
     )
+    if ttl_s is not None and record.status == "succeeded":
+        settlement.ttl_ms = math.ceil(ttl_s * 1000)
+    if settlement.ttl_ms is not None or record.stock:  # A Celery client may forget its result.
+        settlement.usage = _encode(usage_of(record)).decode()
     entry = result_entry(record.id, outcome, now, record)
     settlement.large_size = len(entry) if len(entry) > SMALL_ENTRY_BYTES else None
     return settlement, entry

@@ -43,6 +43,8 @@ class Submission:
     files: list[JobFile] = field(default_factory=list)
     """What the input's references stand for."""
     from_stock: bool = False
+    request_id: str | None = None
+    """Shared by the jobs of one request, which a canary gets all or none of."""
 
 
 class EnqueueRequest(msgspec.Struct, omit_defaults=True):
@@ -82,6 +84,8 @@ def prepare(
         input_files=submission.files,
         from_stock=submission.from_stock,
     )
+    if spec.name != submission.model:
+        record.canary_of = submission.model
     if submission.metadata is not None:
         record.metadata = msgspec.json.encode(submission.metadata).decode()
     if parent:

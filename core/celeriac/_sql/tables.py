@@ -6,6 +6,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Date,
     Double,
     Index,
     Integer,
@@ -51,6 +52,28 @@ responses = Table(
     Column("job_id", String(128), primary_key=True),
     Column("size", Integer, nullable=False),
     Column("request", LargeBinary, nullable=False),
+)
+
+# `DailyUsage`. The caller of jobs that came with no key is "".
+usage = Table(
+    "usage",
+    metadata,
+    Column("day", Date, primary_key=True),
+    Column("caller", String(100), primary_key=True),
+    Column("model", String(100), primary_key=True),
+    Column("jobs", BigInteger, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("run_s", Double, nullable=False),
+)
+
+# The latest jobs that are in `usage`. `jobs` can't tell: some never reach it, and it is trimmed.
+counted_jobs = Table(
+    "counted_jobs",
+    metadata,
+    # SQLite numbers rows by itself only in a column of this exact type.
+    Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("id", String(128), nullable=False, unique=True),
 )
 
 # A revoked key keeps its row: that is what keeps the gateways closed after the last one.

@@ -1,11 +1,13 @@
-"""Copies outcomes from Redis to SQL in bulk, and keeps the history within its limits."""
+"""Copies outcomes from Redis to SQL in bulk, counts their usage, and trims the history."""
 
 import time
 
 from celeriac._queue import archive, lookup
 from celeriac._queue.connection import Connection
 from celeriac._settings import Settings
+from celeriac._sql.database import Database
 from celeriac._sql.history import History
+from celeriac._sql.usage import UsageTable
 from celeriac.errors import StoreUnavailable
 from celeriac_workers.heartbeat import Heartbeat
 
@@ -13,10 +15,11 @@ _TRIM_EVERY_S = 60.0
 
 
 class Archiver:
-    def __init__(self, settings: Settings, redis: Connection, history: History) -> None:
+    def __init__(self, settings: Settings, redis: Connection, database: Database) -> None:
         self._settings = settings
         self._redis = redis
-        self._history = history
+        self._history = History(database)
+        self._usage = UsageTable(database)
         self._heartbeat = Heartbeat(settings.heartbeat_file)
         self._next_trim = 0.0
 
@@ -32,6 +35,9 @@ class Archiver:
 
     async def _archive(self) -> bool:
         batch = await archive.unarchived(self._redis)
+        # First, so that a job that history lists is in the usage too.
+        if batch.usage:
+            self._usage.add(batch.usage)
         if batch.jobs:
             self._history.add(batch.jobs)
         more_to_do = await archive.mark_archived(self._redis, batch, self._settings.result_ttl_s)

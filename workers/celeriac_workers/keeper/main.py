@@ -17,7 +17,6 @@ from celeriac._queue.startup import await_redis
 from celeriac._queue.upkeep import Upkeep
 from celeriac._settings import Settings
 from celeriac._sql.database import Database
-from celeriac._sql.history import History
 from celeriac.errors import StoreUnavailable
 from celeriac_workers.keeper.archiver import Archiver
 from celeriac_workers.keeper.batches import run_batches
@@ -46,7 +45,7 @@ def run_keeper(settings: Settings) -> None:
 
 
 async def _keep(settings: Settings, database: Database, files: FileStore | None) -> None:
-    stop, history = threading.Event(), History(database)
+    stop = threading.Event()
     # The default is sized by the cores, and the duties below each hold a thread for good.
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     for signal_number in (signal.SIGTERM, signal.SIGINT):
@@ -61,7 +60,7 @@ async def _keep(settings: Settings, database: Database, files: FileStore | None)
     duties = [
         in_thread("Upkeep", _UPKEEP_EVERY_S, lambda redis: Upkeep(redis).tick),
         in_thread(
-            "Archiving", _ARCHIVE_EVERY_S, lambda redis: Archiver(settings, redis, history).tick
+            "Archiving", _ARCHIVE_EVERY_S, lambda redis: Archiver(settings, redis, database).tick
         ),
     ]
     if files:

@@ -86,7 +86,7 @@ def locate_code(manifest: Manifest, folder: Path) -> tuple[Path, str]:
 
 
 def model_version(manifest: Manifest, weights: str) -> str:
-    return hashlib.sha256((manifest.model_dump_json() + weights).encode()).hexdigest()[:12]
+    return hashlib.sha256((manifest.replica_json() + weights).encode()).hexdigest()[:12]
 
 
 def _setup(manifest: Manifest, source: Path, folder: Path, device: str) -> Setup:

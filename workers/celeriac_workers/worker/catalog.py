@@ -19,6 +19,7 @@ class Catalog:
     entries: dict[str, ModelEntry] = field(default_factory=dict)
     assigned: dict[str, AssignedModel] = field(default_factory=dict)
     broken: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
 
 def read_catalog(settings: Settings, previous: Catalog | None = None) -> Catalog:
@@ -40,10 +41,13 @@ def read_catalog(settings: Settings, previous: Catalog | None = None) -> Catalog
     for name, problem in broken.items():
         if problem != previous.broken.get(name):
             log.error("%s", problem)
+    for warning in repository.warnings:
+        if warning not in previous.warnings:
+            log.warning("%s", warning)
     for name, entry in previous.entries.items():
         if name not in entries and any(_is_about(entry, *problem) for problem in broken.items()):
             entries[name], assigned[name] = entry, previous.assigned[name]
-    return Catalog(entries, assigned, broken)
+    return Catalog(entries, assigned, broken, repository.warnings)
 
 
 def _is_about(entry: ModelEntry, name: str, problem: str) -> bool:
@@ -61,6 +65,4 @@ def _assign(entry: ModelEntry) -> AssignedModel:
         paths = [(folder / source).resolve() for source in sources]
         outside = [path for path in paths if not path.is_relative_to(folder)]
         revision = "".join(map(fingerprint, [folder, *outside]))
-    return AssignedModel(
-        entry.name, str(folder or Path.cwd()), manifest.model_dump_json(), revision
-    )
+    return AssignedModel(entry.name, str(folder or Path.cwd()), manifest.replica_json(), revision)

@@ -22,6 +22,7 @@ if stopping and not args.is_in_call then
 end
 
 local filled = filled_lists(model)
+if filled > 0 and is_paused(model) then filled = 0 end -- The replica then idles, as with no jobs.
 if filled > 0 and (args.room > 0 or args.nested_room) then
   if args.room > 0 then claim(taken, model, args.room, args.holding, filled > 1) end
   if args.nested_room then claim_nested(taken, model, args.nested_room) end

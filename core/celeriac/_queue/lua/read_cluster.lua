@@ -1,5 +1,5 @@
 -- Reads the registry, the live replicas, and the backlog of each model that has one.
--- Returns {specs, replicas, packed [[model, backlog]]}.
+-- Returns {specs, replicas, packed [[model, backlog]], the paused models}.
 
 -- Other keys' jobs may stand before the oldest, so it is sought among the first few. Ids sort by time.
 local function oldest_s(model)
@@ -13,8 +13,9 @@ local function oldest_s(model)
   return oldest
 end
 
-local backlogs = {}
+local backlogs, paused = {}, {}
 for _, model in ipairs(call('HKEYS', key.specs)) do
+  if is_paused(model) then table.insert(paused, model) end
   if filled_lists(model) > 0 or next(batches_of(model)) then
     local backlog = backlog_of(model)
     backlog.oldest_s = oldest_s(model)
@@ -22,4 +23,4 @@ for _, model in ipairs(call('HKEYS', key.specs)) do
   end
 end
 local live = call('ZRANGE', key.lease_ends, now, '+inf', 'BYSCORE')
-return { call('HVALS', key.specs), get_all(live, key.replicas), cmsgpack.pack(backlogs) }
+return { call('HVALS', key.specs), get_all(live, key.replicas), cmsgpack.pack(backlogs), paused }

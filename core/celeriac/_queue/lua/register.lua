@@ -1,8 +1,8 @@
 -- Adds, updates and removes models. Upkeep fails a removed model's waiting jobs.
--- args: specs = {name: JSON}, signatures = {name: JSON}, removed = [names]
+-- args: specs = {name: JSON}, signatures = {name: JSON}, removed = [names], only_missing
 
 for name, spec in pairs(args.specs) do
-  call('HSET', key.specs, name, spec)
+  call(args.only_missing and 'HSETNX' or 'HSET', key.specs, name, spec)
   call('SREM', key.removed, name)
 end
 for name, signature in pairs(args.signatures) do call('HSET', key.signatures, name, signature) end

@@ -43,6 +43,7 @@ def read_request(batch: Batch, spec: ModelSpec, line: Line) -> Request:
     signed: dict[str, Any] = {
         "priority": "low",
         "in_batch": True,
+        "request_id": request_id,
         "caller": batch.caller,
         "weight": batch.weight,
         "max_queued": batch.max_queued,

@@ -31,7 +31,9 @@ local key = {
   deferred = 'celeriac:deferred', -- sorted set: job -> its Celery eta; until then
   listeners = 'celeriac:listeners', -- hash: job -> processes that poll it; until the job ends
   callers = 'celeriac:callers', -- hash: API key's name -> its waiting jobs; while it has any
-  outcomes = 'celeriac:outcomes', -- list: ended jobs, large ones with a size; until archived
+  -- list: "<job> <size> <usage>" for each ended job, until it is archived. The size is there for
+  -- a large entry, and is 0 for one without history. The usage is there if the entry may go first.
+  outcomes = 'celeriac:outcomes',
   archived = 'celeriac:archived', -- sorted set: groups of archived ids -> when their results go
   transient = 'celeriac:transient', -- string: there while results without history are
   idempotency_order = 'celeriac:idempotency_order', -- list: idempotency keys, oldest first

@@ -21,13 +21,16 @@ local function packed_state(name, is_changed)
 end
 
 -- By level the bytes that wait and, from TAIL on, the latest start tag. Then the jobs ever
--- accepted, and the claims for which priorities competed.
-local TAIL, ACCEPTED, TURN = 4, 9, 10
+-- accepted, the claims for which priorities competed, and 1 while the model is paused. Queueing
+-- and claiming read the totals anyway, so that check costs them no command.
+local TAIL, ACCEPTED, TURN, PAUSED = 4, 9, 10, 11
 local function totals_of(model, is_changed)
   local totals = packed_state(key.totals(model), is_changed)
-  for i = #totals + 1, TURN do totals[i] = 0 end
+  for i = #totals + 1, PAUSED do totals[i] = 0 end
   return totals
 end
+
+local function is_paused(model) return totals_of(model)[PAUSED] == 1 end
 
 -- Replica -> {the jobs that it holds, when it last claimed}.
 local function batches_of(model, is_changed) return packed_state(key.batches(model), is_changed) end
@@ -60,7 +63,8 @@ local function filled_lists(model)
 end
 
 local function wake_replica(model)
-  if call('EXISTS', key.wakeup(model)) == 0 then call('LPUSH', key.wakeup(model), '1') end
+  if is_paused(model) or call('EXISTS', key.wakeup(model)) == 1 then return end
+  call('LPUSH', key.wakeup(model), '1')
 end
 
 -- The first ('0') or last ('-1') start tag in an order, or nil if no job waits there.

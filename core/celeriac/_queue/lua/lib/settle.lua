@@ -95,8 +95,10 @@ end
 local function finish(job, entry, listeners)
   local id, result = job.id, key.result(job.id)
   store_entry(result, job, entry)
-  if job.ttl_ms then
-    table.insert(gathered(key.transient, set_lifetimes), job)
+  if job.ttl_ms then table.insert(gathered(key.transient, set_lifetimes), job) end
+  if job.usage then
+    local size = job.ttl_ms and 0 or job.large_size or ''
+    write('RPUSH', key.outcomes, id .. ' ' .. size .. ' ' .. job.usage)
   else
     write('RPUSH', key.outcomes, job.large_size and id .. ' ' .. job.large_size or id)
   end
