@@ -8,6 +8,7 @@ from celeriac.errors import CeleriacError
 from celeriac_cli.commands import (
     bulk,
     check,
+    doctor,
     jobs,
     keys,
     pause,
@@ -36,6 +37,7 @@ for command in (
     pause.resume,
     plan.plan,
     check.check,
+    doctor.doctor,
     roles.gateway,
     roles.worker,
     roles.keeper,
