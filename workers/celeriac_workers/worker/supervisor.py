@@ -17,6 +17,7 @@ from celeriac._queue.leases import Exit
 from celeriac._settings import Settings
 from celeriac.errors import ConfigError, StoreUnavailable
 from celeriac_workers import events
+from celeriac_workers.doctor.at_start import log_findings
 from celeriac_workers.heartbeat import Heartbeat
 from celeriac_workers.worker.catalog import Catalog, read_catalog
 from celeriac_workers.worker.process import ReplicaProcess
@@ -89,6 +90,7 @@ class Supervisor(threading.Thread):
         try:
             self._register()
             self._renewer.start()
+            log_findings(self._settings, self.catalog)
             while self._stop_by is None or self.replica_set.replicas:
                 self._apply_requests()
                 if self.replica_set.reconcile():
