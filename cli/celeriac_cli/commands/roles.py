@@ -165,7 +165,7 @@ def flower(
     )
     require_flower_login(settings)
     from celeriac_cli.serving.ports import listen
-    from celeriac_workers.bridge.roles import run_flower
+    from celeriac_workers.bridge.flower.server import run_flower
 
     listen(settings.host, settings.flower_http_port, "--flower-port").close()
     os.nice(_BACKGROUND_NICENESS)

@@ -1,23 +1,20 @@
-"""A Celery pool whose processes are the replicas, and the remote commands that ask about them."""
+"""A Celery pool whose processes are the replicas."""
 
 import logging
 import signal
 from typing import Any
 
 from celery.concurrency.base import BasePool
-from celery.worker import control, heartbeat
+from celery.worker import heartbeat
 
+from celeriac._cluster import ReplicaInfo
 from celeriac._logs import configure_logging
-from celeriac._messages import task_name
-from celeriac._queue import lookup
 from celeriac._queue.blocking_connection import BlockingConnection
 from celeriac._queue.startup import await_redis
 from celeriac._settings import load_settings
-from celeriac.errors import StoreUnavailable
+from celeriac_workers.bridge import commands
 from celeriac_workers.bridge.publisher import Publisher
 from celeriac_workers.worker.supervisor import Supervisor
-
-log = logging.getLogger(__name__)
 
 
 class ReplicaPool(BasePool):  # type: ignore[misc]
@@ -56,12 +53,6 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
             self.supervisor.join()
             self._publisher.join(timeout=1)
 
-    def grow(self, n: int = 1) -> None:
-        self.supervisor.resize(n)
-
-    def shrink(self, n: int = 1) -> None:
-        self.supervisor.resize(-n)
-
     def restart(self) -> None:
         self.supervisor.restart()
 
@@ -70,12 +61,19 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
         return len(self.supervisor.replica_set.slots)
 
     def _get_info(self) -> dict[str, Any]:
-        processes = [replica.pid for replica in list(self.supervisor.replica_set.replicas)]
+        """Flower shows each member as a row of the worker's page."""
+        replicas = list(self.supervisor.replica_set.replicas)
         return {
+            **{f"replica {replica.pid}": _describe(replica.info("")) for replica in replicas},
             **super()._get_info(),
             "max-concurrency": self.num_processes,
-            "processes": processes,
+            "processes": [replica.pid for replica in replicas],
         }
+
+
+def _describe(replica: ReplicaInfo) -> list[str]:
+    models = replica.models.items()
+    return [f"{name} on {replica.device} ({info.state})" for name, info in models] or ["stopping"]
 
 
 class _ActiveJobs:
@@ -88,41 +86,4 @@ class _ActiveJobs:
         return len(self._supervisor.active())
 
 
-def active(state: Any, **_: Any) -> list[dict[str, Any]]:
-    return [
-        {
-            "id": job.id,
-            "name": task_name(job.model),
-            "type": task_name(job.model),
-            "args": [],
-            "kwargs": {},
-            "hostname": state.hostname,
-            "time_start": job.started_at,
-            "acknowledged": True,
-            "delivery_info": {"routing_key": task_name(job.model)},
-            "worker_pid": pid,
-        }
-        for job, pid in state.consumer.pool.supervisor.active()
-    ]
-
-
-def registered(state: Any, **_: Any) -> list[str]:
-    return [task_name(name) for name in state.consumer.pool.supervisor.catalog.entries]
-
-
-def active_queues(state: Any, **_: Any) -> list[dict[str, Any]]:
-    return [{"name": name, "routing_key": name, "durable": True} for name in registered(state)]
-
-
-def revoke(state: Any, task_id: str | list[str], **_: Any) -> dict[str, str]:
-    redis = state.consumer.pool.redis
-    try:
-        redis.run(lookup.revoke(redis, [task_id] if isinstance(task_id, str) else task_id))
-    except StoreUnavailable as error:
-        return {"error": str(error)}
-    return {"ok": "canceled"}
-
-
-for _command in (active, registered, active_queues):
-    control.inspect_command()(_command)
-control.control_command(variadic="task_id")(revoke)
+commands.install()

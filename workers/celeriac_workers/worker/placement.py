@@ -36,15 +36,17 @@ class GpuLoad:
     free_bytes: int = 0
 
 
-def plan_slots(manifests: Mapping[str, Manifest], gpus: int, extra: int = 0) -> dict[Slot, Plan]:
-    """`extra` replicas are added to each model, or taken from it down to one."""
+def plan_slots(
+    manifests: Mapping[str, Manifest], gpus: int, chosen: Mapping[str, int] | None = None
+) -> dict[Slot, Plan]:
+    """`chosen` has an operator's numbers of replicas, which overrule the manifests'."""
     groups: dict[str, dict[str, Manifest]] = defaultdict(dict)
     for name, manifest in sorted(manifests.items()):
         groups[_group(name, manifest)][name] = manifest
 
     slots = {}
     for group, members in groups.items():
-        counts = {name: max(1, _replicas(m, gpus) + extra) for name, m in members.items()}
+        counts = {name: (chosen or {}).get(name, _replicas(m, gpus)) for name, m in members.items()}
         for index in range(max(counts.values())):
             models = tuple(name for name in members if counts[name] > index)
             devices = {device_for(members[name], gpus) for name in models}

@@ -65,11 +65,13 @@ class ReplicaSet:
         self._not_before: dict[Slot, float] = {}
         self._deaths_in_load: dict[str, list[str]] = {}
 
-    def plan(self, catalog: Catalog, extra: int = 0, restarts: int = 0) -> None:
+    def plan(
+        self, catalog: Catalog, chosen: Mapping[str, int] | None = None, restarts: int = 0
+    ) -> None:
         manifests = {name: entry.manifest for name, entry in catalog.entries.items()}
         manifests = fitted_to_torch(manifests, len(self._gpus))
         self._catalog, self._deaths_in_load = catalog, {}
-        self.slots = plan_slots(manifests, len(self._gpus), extra)
+        self.slots = plan_slots(manifests, len(self._gpus), chosen)
         self._threads = threads_each(self._cores, self.slots, manifests)
         self._revisions = {
             slot: (restarts, plan.device, [catalog.assigned[name] for name in plan.models])

@@ -23,6 +23,7 @@ from celeriac_workers.worker.catalog import Catalog, read_catalog
 from celeriac_workers.worker.process import ReplicaProcess
 from celeriac_workers.worker.renewer import Renewer
 from celeriac_workers.worker.replica_set import ReplicaSet
+from celeriac_workers.worker.scaling import Counts
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,8 @@ class Supervisor(threading.Thread):
             self._note_failure,
         )
 
-        self._extra_replicas = self._restarts = 0
+        self._chosen_counts: Counts = {}
+        self._restarts = 0
         self._wants_reload = False
         self._stop_by: float | None = None
         self._stop_pipelines_by = math.inf
@@ -65,9 +67,15 @@ class Supervisor(threading.Thread):
     def reload(self) -> None:
         self._wants_reload = True
 
-    def resize(self, change: int) -> None:
-        fewest = 1 - max((slot.index + 1 for slot in self.replica_set.slots), default=1)
-        self._extra_replicas += max(change, fewest)
+    def replica_counts(self) -> Counts:
+        """How many replicas each model has, or is about to have."""
+        slots = self.replica_set.slots.values()
+        planned = Counter(model for plan in slots for model in plan.models)
+        return {name: self._chosen_counts.get(name, planned[name]) for name in self.catalog.entries}
+
+    def resize(self, counts: Counts) -> None:
+        """A count lasts until the model's `replicas` is edited."""
+        self._chosen_counts = self._chosen_counts | counts
 
     def restart(self) -> None:
         self._restarts += 1
@@ -116,7 +124,7 @@ class Supervisor(threading.Thread):
         if self._wants_reload or (self._settings.reload and now >= self._next_look):
             self._read_repository()
             self._next_look = now + _RELOAD_EVERY_S
-        wanted = (self.catalog, self._extra_replicas, self._restarts)
+        wanted = (self.catalog, self._chosen_counts, self._restarts)
         if wanted != self._planned:
             self.replica_set.plan(*wanted)
             self._planned = wanted
@@ -137,6 +145,11 @@ class Supervisor(threading.Thread):
         known = self.catalog
         is_new = (seen.entries, seen.assigned) != (known.entries, known.assigned)
         if (is_asked or is_settled) and is_new:
+            self._chosen_counts = {
+                name: count
+                for name, count in self._chosen_counts.items()
+                if _replicas_in(seen, name) == _replicas_in(known, name)
+            }
             self.catalog = seen
             self._register()
             log.info("The repository changed. Serving: %s.", ", ".join(seen.entries) or "nothing")
@@ -183,6 +196,10 @@ class Supervisor(threading.Thread):
         cause = record.error.message if record.error else ""
         log.error("Job %s failed. %s", record.id, cause, extra={"job": record.id})
         self.events.extend([*events.begun(record), events.ended(record, "failed", record.error)])
+
+
+def _replicas_in(catalog: Catalog, model: str) -> int | str | None:
+    return catalog.entries[model].manifest.replicas if model in catalog.entries else None
 
 
 def _outline(replica: ReplicaProcess) -> list[tuple[str, bool]]:

@@ -7,7 +7,6 @@ may have overruled a replica. So each unfinished row is read again until Redis h
 import asyncio
 import time
 from collections import deque
-
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any

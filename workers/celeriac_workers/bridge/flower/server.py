@@ -86,7 +86,7 @@ class _Flower(Flower):  # type: ignore[misc]
                 self._outage.end()
 
     async def _inspect_workers(self) -> None:
-        """Flower asks only at start, and keeps the page and the buttons of a worker that is gone."""
+        """Flower asks only at start, and never forgets a worker that has gone."""
         if self.is_ready:
             await self.update_workers()
             for name, answers in list(self.workers.items()):
