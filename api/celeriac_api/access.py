@@ -21,11 +21,12 @@ from celeriac._sql.api_keys import READ_TIMEOUT_S, REFRESH_EVERY_S, ApiKey, all_
 from celeriac._sql.database import Database
 from celeriac.errors import CeleriacError, Forbidden, StoreUnavailable, Unauthorized
 from celeriac_api.problems import error_response
+from celeriac_api.routes import docs
 
 log = logging.getLogger(__name__)
 
 _PROBES = ("/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready")
-_OPEN_PATHS = frozenset({*_PROBES, "/docs", "/openapi.json"})
+_OPEN_PATHS = frozenset({*_PROBES, *docs.PATHS, "/openapi.json"})
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,7 +17,7 @@ from celeriac_api.openai import (
     responses,
     transcriptions,
 )
-from celeriac_api.routes import events, jobs, models, monitoring, probes, submit, usage
+from celeriac_api.routes import docs, events, jobs, models, monitoring, probes, submit, usage
 from celeriac_api.shortcut import Shortcut
 
 
@@ -27,7 +27,12 @@ def create_app(gateway: Gateway) -> ASGIApp:
         summary="Queued inference: submit a job, then wait for it or poll it.",
         version=version("celeriac"),
         lifespan=lambda _: gateway.open(),
+        docs_url=None,
         redoc_url=None,
+        # The order of the docs page. Other protocols follow.
+        openapi_tags=[
+            {"name": tag} for tag in ("jobs", "models", "monitoring", "probes", "OpenAI")
+        ],
     )
     app.state.gateway = gateway
     ours = (module.router for module in (submit, jobs, events, models, monitoring, usage, probes))
@@ -35,6 +40,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
         app.include_router(router)
     for module in (inference, rerank, responses, transcriptions, files, batches, hub_ids):
         app.include_router(module.router)
+    app.include_router(docs.router)
     problems.install(app)
     openapi.install(app)
     return RequireKey(Shortcut(app), gateway.keyring)
