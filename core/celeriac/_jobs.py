@@ -147,6 +147,8 @@ class Ended(msgspec.Struct):
 
     record: Record
     output: msgspec.Raw = NULL
+    tagged_output: bytes = b""
+    """The output as a Celery client reads it, if that differs."""
 
 
 class Timings(msgspec.Struct):
@@ -208,9 +210,11 @@ def decode_entry(entry: bytes) -> Ended | None:
         return None
     if decoded.celeriac is None:
         return None
-    return Ended(
-        decoded.celeriac, NULL if decoded.celeriac.error else decoded.output or decoded.result
-    )
+    if decoded.celeriac.error:
+        return Ended(decoded.celeriac)
+    if decoded.output:
+        return Ended(decoded.celeriac, decoded.output, bytes(decoded.result))
+    return Ended(decoded.celeriac, decoded.result)
 
 
 def document(

@@ -11,6 +11,7 @@ BARRIER = "celeriac:barrier"
 # Each of these is followed by a model's, a listener's or a job's name.
 WAKEUP = "celeriac:wakeup:"
 LISTENER = "celeriac:wake:"
+JOB = "celeriac:job:"
 PAYLOAD = "celeriac:message:"
 EVENTS = "celeriac:events:"
 RESULT = "celery-task-meta-"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from sqlalchemy import Select, delete, desc, func, select, tuple_, union_all
+from sqlalchemy import Select, case, delete, desc, func, select, tuple_, union_all
 from sqlalchemy.dialects import postgresql, sqlite
 
 from celeriac._cursors import make_cursor, read_cursor
@@ -51,6 +51,16 @@ class History:
         with self._database.transaction() as connection:
             found = {row.id: _ended(row) for row in connection.execute(query)}
         return [found.get(job_id) for job_id in ids]
+
+    def results(self, ids: Sequence[str]) -> list[Ended]:
+        """Those of these jobs that are here, with their outputs for a Celery client too."""
+        tagged = case((jobs.c.status == "succeeded", jobs.c.message)).label("tagged")
+        query = select(jobs.c.record, jobs.c.output, tagged).where(jobs.c.id.in_(ids))
+        with self._database.transaction() as connection:
+            return [
+                Ended(decode_record(row.record), msgspec.Raw(row.output), row.tagged or b"")
+                for row in connection.execute(query)
+            ]
 
     def message(self, job_id: str) -> bytes | None:
         with self._database.transaction() as connection:
@@ -129,6 +139,7 @@ class History:
 
 def _row(job: Ended, message: bytes | None) -> dict[str, Any]:
     record, output = msgspec.json.encode(job.record), bytes(job.output)
+    message = message or job.tagged_output or None
     # Its files count too, so that the limit on history bounds the file store.
     kept_input = job.record.size if job.record.input_file and job.record.status == "failed" else 0
     size = len(record) + len(output) + len(message or b"") + kept_input + job.record.output_size

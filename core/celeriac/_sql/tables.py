@@ -32,7 +32,8 @@ jobs = Table(
     Column("status", String(16), nullable=False),
     # Unix seconds. Retention counts from here, so a job that waited for days is kept as long.
     Column("finished_at", Double, nullable=False),
-    # JSON: jobs.Record, the output, and for a failed job only, its payload.
+    # JSON: jobs.Record, the output, and as `message` a failed job's payload, or else the output
+    # with a Celery client's tagged values, if it has any.
     Column("record", LargeBinary, nullable=False),
     Column("output", LargeBinary, nullable=False),
     Column("message", LargeBinary),
