@@ -10,6 +10,7 @@ from celeriac._manifest import CHECKPOINT_RUNTIMES, Manifest
 from celeriac.errors import ConfigError
 from celeriac_workers import sources
 from celeriac_workers.adapter_sources import fetch_with_adapter
+from celeriac_workers.doctor.host import require_usable_gpu
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.replica.list_batcher import ListBatcher
 from celeriac_workers.runtimes import python
@@ -29,7 +30,8 @@ class Loaded:
 def load_model(manifest: Manifest, folder: Path, device: str) -> Loaded:
     if manifest.device.startswith("cuda") and device == "cpu":
         raise ConfigError(
-            f"it asks for the device {manifest.device}, and its worker sees no such GPU."
+            f"it asks for the device {manifest.device}, and its worker sees no such GPU. "
+            "Run `celeriac doctor` there."
         )
     if manifest.runtime == "python":
         file, class_name = locate_code(manifest, folder)
@@ -52,6 +54,12 @@ def load_model(manifest: Manifest, folder: Path, device: str) -> Loaded:
                 f"The {manifest.runtime} runtime needs {error.name}. From Celeriac's folder, run: "
                 f"pip install '.[{extra}]'"
             ) from error
+        if (
+            device == "cuda"
+            and manifest.device != "cpu"
+            and manifest.runtime in CHECKPOINT_RUNTIMES
+        ):
+            require_usable_gpu()
         setup, fingerprint = fetch_setup(manifest, folder, device)
         runtime = module.load(setup)
     return Loaded(
