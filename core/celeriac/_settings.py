@@ -34,6 +34,8 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     http_port: _Port = 8000
     gateways: int = Field(1, ge=1)
+    body_budget: ByteSize = Field(ByteSize(384 * 2**20), ge=64 * 2**20)
+    client_timeout_s: int = Field(30, ge=1, le=86400)
     allow_anonymous: bool = False
     flower: bool = True
     flower_http_port: _Port = 5555

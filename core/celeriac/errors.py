@@ -102,6 +102,14 @@ class QuotaExceeded(Refused):
     code = "quota_exceeded"
 
 
+class GatewayBusy(Refused):
+    code = "gateway_busy"
+
+    def __init__(self) -> None:
+        message = "The gateway has no room for this body now (CELERIAC_BODY_BUDGET). Retry in 1 s."
+        super().__init__(message, retry_after_s=1, limit="body_budget", eta_s=None)
+
+
 class JobFailed(CeleriacError):
     """A job ended without an output. `code` is that of its `error`."""
 
