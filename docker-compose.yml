@@ -126,6 +126,7 @@ services:
     environment:
       <<: *worker-settings
       CELERIAC_MODELS: ${CPU_MODELS:-}
+      NVIDIA_VISIBLE_DEVICES: none # So that it doesn't warn of the host's GPUs.
 
   worker-gpu:
     <<: *worker
