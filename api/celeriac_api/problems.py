@@ -23,6 +23,7 @@ STATUS_OF = {
     "forbidden": 403,
     "unknown_model": 404,
     "unknown_job": 404,
+    "request_timeout": 408,
     "canceled": 409,
     "too_large": 413,
     "invalid_request": 422,
@@ -31,6 +32,7 @@ STATUS_OF = {
     "queue_full": 429,
     "deadline_unreachable": 429,
     "quota_exceeded": 429,
+    "gateway_busy": 429,
     "store_unavailable": 503,
     "expired": 504,
 }
@@ -50,6 +52,7 @@ _TORCHSERVE_TYPES = {
     401: "InvalidKeyException",
     404: "ResourceNotFoundException",
     405: "MethodNotAllowedException",
+    408: "RequestTimeoutException",
     413: "RequestTooLargeException",
     429: "TooManyRequestsException",
     503: "ServiceUnavailableException",
@@ -117,7 +120,8 @@ def headers_for(error: CeleriacError) -> dict[str, str]:
 def install(app: FastAPI) -> None:
     @app.exception_handler(CeleriacError)
     async def ours(request: Request, error: CeleriacError) -> Response:
-        return error_response(error, request.scope["path"])
+        # Its frames hold the body, and a cycle through them would outlast the reservation.
+        return error_response(error.with_traceback(None), request.scope["path"])
 
     @app.exception_handler(RequestValidationError)
     async def bad_argument(request: Request, error: RequestValidationError) -> Response:

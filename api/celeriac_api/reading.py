@@ -1,7 +1,6 @@
 """Reads requests by hand: FastAPI's body models cost as much as the rest of a job's path."""
 
 import re
-import zlib
 from codecs import BOM_UTF8
 from functools import lru_cache
 from typing import Annotated, Any
@@ -9,13 +8,14 @@ from typing import Annotated, Any
 import msgspec
 from fastapi import Request
 from starlette.datastructures import QueryParams
-from starlette.requests import ClientDisconnect
 
 from celeriac._jobs import Priority
-from celeriac._json_limits import MAX_JSON_BYTES, check_structure
+from celeriac._json_limits import MAX_JSON_BYTES, check_structure, parsed_bytes
 from celeriac._manifest import MAX_DEADLINE_S
 from celeriac._queue.submissions import Submission
 from celeriac.errors import InvalidRequest, TooLarge
+from celeriac_api.bodies import header, receive_body
+from celeriac_api.budget import reservation_of
 
 MAX_BODY_BYTES = MAX_JSON_BYTES
 MAX_METADATA_BYTES = 4096
@@ -26,7 +26,7 @@ _PREFER_WAIT = re.compile(
 )
 _SEND_FILES = "Send a file as a form (curl -F input=@PATH), or as a Path in the Python client."
 _TEXT_FIELDS = ("priority", "webhook")
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_USUAL_OPTIONS_BYTES = 1024
 
 
 class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -46,41 +46,37 @@ _job_decoder = msgspec.json.Decoder(JobRequest)
 
 
 async def read_body(request: Request) -> bytes:
-    """The limit holds for the body as it is sent, and again once it is decompressed."""
-    if int(_header(request, b"content-length") or 0) > MAX_BODY_BYTES:
-        raise _too_large()
-    chunks, size, has_more = [], 0, True
-    while has_more:
-        message = await request.receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        chunks.append(message["body"])
-        size, has_more = size + len(chunks[-1]), message["more_body"]
-        if size > MAX_BODY_BYTES:
-            raise _too_large()
-    body, encoding = b"".join(chunks), (_header(request, b"content-encoding") or "").lower()
-    return body if encoding in ("", "identity") else _decompressed(body, encoding)
+    """For a route that parses all of the body, and keeps the objects until it answers."""
+    body = await receive_body(request)
+    reservation_of(request).add(parsed_bytes(body))
+    return body
 
 
 def parse_json(body: bytes, decoder: msgspec.json.Decoder[Any] = _any_decoder) -> Any:
     check_structure(body)
     try:
-        return decoder.decode(body.decode("utf-8-sig"))
+        if not body.isascii():  # msgspec doesn't check the text in a `Raw`.
+            body.decode()
+        return decoder.decode(body.removeprefix(BOM_UTF8))
     except ValueError as error:
         raise InvalidRequest(f"The body can't be read: {error}") from None
 
 
 def is_form(request: Request) -> bool:
-    return (_header(request, b"content-type") or "")[:10].lower() == "multipart/"
+    return (header(request, b"content-type") or "")[:10].lower() == "multipart/"
 
 
 async def read_submission(request: Request) -> Submission:
     try:
-        body = await read_body(request)
+        body = await receive_body(request)
     except TooLarge as error:
         raise TooLarge(f"{error} As JSON, bytes grow by a third. {_SEND_FILES}") from None
     try:
-        return _submission(request, parse_json(body, _job_decoder))
+        job: JobRequest = parse_json(body, _job_decoder)
+        # The input stays text, but params become objects.
+        if len(body) - len(job.input) > _USUAL_OPTIONS_BYTES:
+            reservation_of(request).add(parsed_bytes(msgspec.json.encode(job.params)))
+        return _submission(request, job)
     except InvalidRequest:
         if body.removeprefix(BOM_UTF8).lstrip().startswith((b"{", b"[")):
             raise
@@ -133,44 +129,18 @@ def preferred_wait_s(request: Request) -> float | None:
     return min(float(preference[1]), MAX_WAIT_S) if preference else None
 
 
-def _header(request: Request, name: bytes) -> str | None:
-    for key, value in request.scope["headers"]:
-        if key == name:
-            return str(value, "latin-1")
-    return None
-
-
 @lru_cache(maxsize=16)  # A client sends the same query with every request.
 def _wait_s_text(query: bytes) -> str | None:
     return QueryParams(query).get("wait_s")
 
 
 def _idempotency_key(request: Request) -> str | None:
-    header = _header(request, b"idempotency-key")
-    if header is None:
+    text = header(request, b"idempotency-key")
+    if text is None:
         return None
-    key = header.strip('"')
+    key = text.strip('"')
     if not 0 < len(key) <= _MAX_IDEMPOTENCY_KEY_LENGTH:
         raise InvalidRequest(
             f"Idempotency-Key must have 1 to {_MAX_IDEMPOTENCY_KEY_LENGTH} characters."
         )
     return key
-
-
-def _decompressed(body: bytes, encoding: str) -> bytes:
-    if encoding not in ("gzip", "deflate"):
-        raise InvalidRequest(f"Content-Encoding must be gzip or deflate, not {encoding!r:.60}.")
-    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
-    try:
-        body = stream.decompress(body, MAX_BODY_BYTES + 1)
-    except zlib.error as error:
-        raise InvalidRequest(f"The body is not {encoding} data: {error}") from None
-    if len(body) > MAX_BODY_BYTES:
-        raise _too_large()
-    if not stream.eof or stream.unused_data:
-        raise InvalidRequest(f"The body is not one whole {encoding} stream.")
-    return body
-
-
-def _too_large() -> TooLarge:
-    return TooLarge(f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")

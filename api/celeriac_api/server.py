@@ -2,6 +2,8 @@
 
 import logging
 import socket
+from functools import partial
+from typing import Any, cast
 
 import uvicorn
 
@@ -12,17 +14,23 @@ from celeriac._queue.startup import await_redis
 from celeriac._repository import read_repository
 from celeriac._settings import Settings
 from celeriac_api.app import create_app
+from celeriac_api.budget import BodyBudget
+from celeriac_api.connections import BoundedProtocol, Limits, drop_readers_that_stop
 from celeriac_api.gateway import Gateway
-from celeriac_api.one_write import OneWriteProtocol
 
 log = logging.getLogger(__name__)
+
+_TICKS_PER_S = 10  # Of uvicorn's main loop.
 
 
 class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
+        settings = gateway.settings
+        protocol: Any = partial(BoundedProtocol, Limits(settings.client_timeout_s))
         config = uvicorn.Config(
-            create_app(gateway),
-            http=OneWriteProtocol,
+            BodyBudget(create_app(gateway), settings.body_budget),
+            http=protocol,
+            ws="none",
             log_config=None,
             access_log=False,
             server_header=False,
@@ -38,6 +46,12 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         calm_collector()
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_PER_S == 0:
+            for connection in list(self.server_state.connections):
+                cast(BoundedProtocol, connection).check_progress()
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._gateway.producer.release_waiters()
@@ -57,4 +71,5 @@ def run_gateway(settings: Settings, listener: socket.socket) -> None:
     redis.run(registry.register(redis, specs))
     redis.close()
     allow_many_connections()
+    drop_readers_that_stop(listener, settings.client_timeout_s)
     _Server(gateway).run([listener])

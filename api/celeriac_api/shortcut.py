@@ -31,7 +31,7 @@ class Shortcut:
         try:
             response = await _ROUTES[match["route"]](Request(scope, receive))
         except CeleriacError as error:
-            response = error_response(error, scope["path"])
+            response = error_response(error.with_traceback(None), scope["path"])
         except ClientDisconnect:
             return
         await response(scope, receive, send)
