@@ -27,13 +27,13 @@ async def receive_body(request: Request) -> bytes:
     Parse it before waiting for anything else: a large one is given when it is its turn for that.
     """
     reservation = reservation_of(request)
-    _reserve(reservation, int(header(request, b"content-length") or 0))
+    reserve(reservation, int(header(request, b"content-length") or 0))
     if reservation.size > _QUICK_TO_PARSE_BYTES:
         body = await _receive_in_parts(request, reservation, None)
     elif (first := await request.receive()).get("more_body", True):
         body = await _receive_in_parts(request, reservation, first)
     else:
-        _reserve(reservation, len(body := first["body"]))
+        reserve(reservation, len(body := first["body"]))
     if (encoding := (header(request, b"content-encoding") or "").lower()) not in ("", "identity"):
         body = await _decompressed(body, encoding, reservation)
     if len(body) > _QUICK_TO_PARSE_BYTES:
@@ -48,7 +48,8 @@ def header(request: Request, name: bytes) -> str | None:
     return None
 
 
-def _reserve(reservation: Reservation, body_bytes: int) -> None:
+def reserve(reservation: Reservation, body_bytes: int) -> None:
+    """Make room for a body of that size, and for the copies of it that every route makes."""
     if body_bytes > MAX_JSON_BYTES:
         raise TooLarge(f"The body is larger than the limit of {MAX_JSON_BYTES >> 20} MiB.")
     if _COPIES * body_bytes > reservation.size:
@@ -65,7 +66,7 @@ async def _receive_in_parts(
     try:
         message = first or await request.receive()
         while message["type"] != "http.disconnect":
-            _reserve(reservation, body.tell() + len(message["body"]))
+            reserve(reservation, body.tell() + len(message["body"]))
             body.write(message["body"])
             if not message["more_body"]:
                 return body.getvalue()
@@ -87,7 +88,7 @@ async def _decompressed(packed: bytes, encoding: str, reservation: Reservation) 
             raise InvalidRequest(f"The body is not {encoding} data: {error}") from None
         if not (given or part):
             break
-        _reserve(reservation, body.tell() + len(part))
+        reserve(reservation, body.tell() + len(part))
         body.write(part)
         await asyncio.sleep(0)  # Other requests go on meanwhile.
     if not stream.eof or stream.unused_data or source.read(1):

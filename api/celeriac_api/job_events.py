@@ -155,7 +155,7 @@ async def _with_output(gateway: Gateway, job: Ended) -> Ended:
     try:
         if files is None:
             raise FileNotFoundError
-        output = await asyncio.to_thread(files.read_whole, record.caller, record.output_file)
+        output = await files.call(files.read_whole, record.caller, record.output_file)
     except FileNotFoundError:
         raise StoreUnavailable("The file store that has the output") from None
     return Ended(msgspec.structs.replace(record, output_file=None), msgspec.Raw(output))

@@ -1,6 +1,5 @@
 """Jobs as HTTP responses. An output in the file store is streamed into its place in the JSON."""
 
-import asyncio
 import secrets
 from collections.abc import Iterator, Sequence
 
@@ -58,7 +57,7 @@ async def _with_files(
     if not records:
         return response
     # While an error can still be answered.
-    if files is None or not await asyncio.to_thread(_are_there, files, records):
+    if files is None or not await files.call(_are_there, files, records):
         raise StoreUnavailable("The file store that has the output")
     *parts, last = bytes(response.body).split(_GAP)
 
@@ -70,7 +69,7 @@ async def _with_files(
 
     length = sum(map(len, (*parts, last))) + sum(record.output_size for record in records)
     response.headers["Content-Length"] = str(length)
-    return StreamingResponse(body(), response.status_code, response.headers)
+    return StreamingResponse(files.stream(body()), response.status_code, response.headers)
 
 
 def _are_there(files: FileStore, records: list[Record]) -> bool:

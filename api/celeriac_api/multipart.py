@@ -56,7 +56,8 @@ class Form:
             raise InvalidRequest(f"The form can't be read: {error}") from None
         if not self._has_ended:
             raise InvalidRequest("The form ends before its last boundary.")
-        yield bytes(self._unread)
+        last, self._unread = bytes(self._unread), bytearray()  # The form outlasts the upload.
+        yield last
 
     def _check_size(self, file_bytes: int) -> None:
         if file_bytes > self._max_file_bytes:

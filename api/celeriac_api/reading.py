@@ -2,7 +2,7 @@
 
 import re
 from codecs import BOM_UTF8
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated, Any
 
 import msgspec
@@ -15,7 +15,7 @@ from celeriac._manifest import MAX_DEADLINE_S
 from celeriac._queue.submissions import Submission
 from celeriac.errors import InvalidRequest, TooLarge
 from celeriac_api.bodies import header, receive_body
-from celeriac_api.budget import reservation_of
+from celeriac_api.budget import Reservation, reservation_of
 
 MAX_BODY_BYTES = MAX_JSON_BYTES
 MAX_METADATA_BYTES = 4096
@@ -27,6 +27,7 @@ _PREFER_WAIT = re.compile(
 _SEND_FILES = "Send a file as a form (curl -F input=@PATH), or as a Path in the Python client."
 _TEXT_FIELDS = ("priority", "webhook")
 _USUAL_OPTIONS_BYTES = 1024
+_NO_INPUT = msgspec.Raw()
 
 
 class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -109,7 +110,14 @@ def _submission(request: Request, job: JobRequest) -> Submission:
         idempotency_key=_idempotency_key(request),
         streamed=job.stream,
         takes_file=True,
+        on_stored=partial(_free_body, reservation_of(request)),
     )
+
+
+def _free_body(reservation: Reservation, submission: Submission) -> None:
+    """So that a caller who waits for a job holds no part of the budget."""
+    submission.input, submission.params = _NO_INPUT, {}
+    reservation.resize(0)
 
 
 def wait_s_of(request: Request, default: float) -> float:

@@ -10,10 +10,12 @@ from fastapi import Request
 
 from celeriac import _values as values
 from celeriac._openai import BadField
-from celeriac._queue.files import FileStore
+from celeriac._queue.files import FileStore, Writer
 from celeriac._sql.files import JOB_INPUT, File, new_file_id
 from celeriac.errors import CeleriacError, InvalidRequest, JobFailed, StoreUnavailable
 from celeriac_api.access import caller_of
+from celeriac_api.bodies import reserve
+from celeriac_api.budget import reservation_of
 from celeriac_api.gateway import gateway_of
 from celeriac_api.multipart import Form
 
@@ -38,20 +40,22 @@ async def receive(request: Request, form: Form, terms: Callable[[int], tuple[str
     If that raises, or the upload breaks off, nothing is kept.
     """
     owner, (store, file_id) = caller_of(request).name, file_store(request).locate(new_file_id())
-    writer = await asyncio.to_thread(store.create, owner, file_id)
+    reservation, declared = reservation_of(request), request.headers.get("content-length")
+    reserve(reservation, min(int(declared or store.buffer_bytes), store.buffer_bytes))
+    writer = await store.call(store.create, owner, file_id)
     try:
         async for chunk in form.content():
-            await asyncio.to_thread(writer.write, chunk)
+            await store.call(writer.write, chunk)
         filename, (purpose, keep_s) = _filename(form), terms(writer.size)
-        await asyncio.to_thread(writer.close)
+        await store.call(writer.close)
         now, size = time.time(), writer.size
         file = File(file_id, owner, filename, purpose, size, now, now + keep_s, writer.digest)
         await asyncio.to_thread(gateway_of(request).files.add, file)
     except Exception:
         with suppress(StoreUnavailable):
-            await asyncio.to_thread(writer.close)
-        await asyncio.to_thread(store.delete, owner, file_id)
+            await store.call(_abandon, store, writer, owner, file_id)
         raise
+    reservation.resize(0)
     return file
 
 
@@ -72,7 +76,13 @@ async def discard(request: Request, file_id: str) -> None:
     store, name = file_store(request).locate(file_id)
     with suppress(StoreUnavailable):
         await asyncio.to_thread(gateway_of(request).files.discard, file_id)
-        await asyncio.to_thread(store.delete, caller_of(request).name, name)
+        await store.call(store.delete, caller_of(request).name, name)
+
+
+def _abandon(store: FileStore, writer: Writer, owner: str | None, name: str) -> None:
+    with suppress(StoreUnavailable):
+        writer.close()
+    store.delete(owner, name)
 
 
 def _filename(form: Form) -> str:

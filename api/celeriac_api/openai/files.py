@@ -87,10 +87,10 @@ async def get_file_content(request: Request) -> Response:
     file = await find_file(request, request.path_params["id"])
     store, name = file_store(request).locate(file.id)
     # While an error can still be answered.
-    if await asyncio.to_thread(store.age_s, file.caller, name) is None:
+    if await store.call(store.age_s, file.caller, name) is None:
         raise StoreUnavailable("The file store that has the file")
     headers = {"Content-Length": str(file.size), "X-Content-Type-Options": "nosniff"}
-    content = store.read(file.caller, name)
+    content = store.stream(store.read(file.caller, name))
     return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
 
 
@@ -102,7 +102,8 @@ async def delete_file(request: Request) -> Response:
         raise InvalidRequest(f"The file is in the output of job {job_id}, and expires with it.")
     store, name = file_store(request).locate(file.id)
     if await asyncio.to_thread(gateway_of(request).files.remove, file.id):
-        await asyncio.to_thread(store.delete, file.caller, name)
+        with suppress(StoreUnavailable):  # The keeper deletes it then.
+            await store.call(store.delete, file.caller, name)
     return json_response({"id": file.id, "object": "file", "deleted": True})
 
 

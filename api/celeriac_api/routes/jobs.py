@@ -16,9 +16,11 @@ from celeriac.errors import InvalidRequest, StoreUnavailable
 from celeriac_api import live_jobs, openapi
 from celeriac_api.access import caller_of
 from celeriac_api.answers import JobPage
+from celeriac_api.bodies import reserve
+from celeriac_api.budget import reservation_of
 from celeriac_api.gateway import Gateway, gateway_of
 from celeriac_api.job_responses import job_response, page_response
-from celeriac_api.reading import wait_s_of
+from celeriac_api.reading import MAX_BODY_BYTES, wait_s_of
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -74,6 +76,7 @@ async def retry_job(request: Request) -> Response:
         raise InvalidRequest(
             f"Only failed jobs keep their input. This one's status is {old.status}."
         )
+    reserve(reservation_of(request), min(old.size, MAX_BODY_BYTES))
     task, metadata = messages.decode(await _payload(gateway, old)), document(old).metadata
     model = old.canary_of or old.model  # The canary may have been taken back since.
     submission = Submission(model, task.input, task.params, metadata=metadata, takes_file=True)
@@ -115,5 +118,5 @@ async def _payload(gateway: Gateway, failed: Record) -> bytes:
         return payload or await asyncio.to_thread(gateway.history.message, failed.id) or b""
     if files := gateway.producer.files:
         with suppress(FileNotFoundError):
-            return await asyncio.to_thread(files.read_whole, failed.caller, failed.input_file)
+            return await files.call(files.read_whole, failed.caller, failed.input_file)
     raise StoreUnavailable("The file store that has the input")

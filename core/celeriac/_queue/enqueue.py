@@ -50,9 +50,15 @@ _decode_backlogs = msgspec.msgpack.Decoder(list[Backlog]).decode
 
 class Enqueuer:
     def __init__(
-        self, redis: Connection, files: FileStore | None, cluster: Callable[[], Cluster]
+        self,
+        redis: Connection,
+        files: FileStore | None,
+        cluster: Callable[[], Cluster],
+        uploads: Connection | None = None,
     ) -> None:
+        """`uploads` is a connection for large payloads, so that other jobs don't wait for them."""
         self._redis = redis
+        self._uploads = uploads or redis
         self._files = files
         self._cluster = cluster
         self._send = Coalescer(self._send_all)
@@ -77,7 +83,8 @@ class Enqueuer:
         if result.result == "accepted":
             return Live(record, result, now)
         if self._files and record.input_file:
-            await self._redis.call_blocking(self._files.delete, record.caller, record.input_file)
+            with suppress(StoreUnavailable):
+                await self._files.call(self._files.delete, record.caller, record.input_file)
         if result.result == "replayed":
             return result.id
         raise self._error(result, record, request, spec)
@@ -85,11 +92,11 @@ class Enqueuer:
     async def _store_apart(self, record: Record, request: EnqueueRequest, payload: bytes) -> bool:
         if self._files and len(payload) > PART_BYTES:
             with suppress(StoreUnavailable):  # Redis takes it then.
-                record.input_file = await self._redis.call_blocking(
+                record.input_file = await self._files.call(
                     self._files.write, record.caller, record.id, [payload]
                 )
                 return True
-        record.stored, request.upload = True, await self._redis.upload(payload, is_input=True)
+        record.stored, request.upload = True, await self._uploads.upload(payload, is_input=True)
         return request.upload is not None
 
     async def _send_all(self, jobs: list[_Pending]) -> list[EnqueueResult | int]:

@@ -5,23 +5,36 @@ job's id, and the keeper deletes it once no job refers to it. An upload has its 
 Callers know a job's file by an id too, which is its name after "file-".
 """
 
+import asyncio
 import hashlib
+import logging
 import os
 import re
 import secrets
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from celeriac._jobs import JobFile
+from celeriac._logs import Outage
 from celeriac.errors import ConfigError, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MAX_OUTPUT_IN_REDIS_BYTES = 16 * 2**20
 """High, because a Celery client can read only what is in Redis."""
 
+CALL_TIMEOUT_S = 30.0
+S3_SILENCE_S = 5.0
+
+_THREADS = 16
+_RECOVERED_AFTER_S = 10  # A full disk fails only some calls, and that is one outage.
 _READ_BYTES = 2**20
 _ID_PREFIX = "file-"
 _ANONYMOUS = "-"  # No key's name starts so.
@@ -45,6 +58,37 @@ class FileStore:
         if store and not store._is_local:
             store._storage  # noqa: B018 - A missing library should stop a role as it starts.
         return store
+
+    @property
+    def buffer_bytes(self) -> int:
+        """How much of a file is in memory while it is written."""
+        return _READ_BYTES if self._is_local else _PART_BYTES
+
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Make a call to the store from an event loop, and give up after CALL_TIMEOUT_S.
+
+        Nothing can interrupt a call to a folder whose server is away. So the store has threads of
+        its own, and it is only those that such calls can use up.
+        """
+        threads, free = self._threads
+
+        def on_end(ended: asyncio.Future[T]) -> None:
+            free.release()
+            ended.exception()  # Its caller may have given up.
+
+        try:
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                await free.acquire()  # In the pool's own queue, `args` would outlast the timeout.
+                running = asyncio.get_running_loop().run_in_executor(threads, function, *args)
+                running.add_done_callback(on_end)
+                return await asyncio.shield(running)
+        except TimeoutError:
+            raise _health.failed(TimeoutError(f"No answer came in {CALL_TIMEOUT_S:g} s.")) from None
+
+    async def stream(self, chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
+        """Chunks that come from `read`, for an event loop."""
+        while (chunk := await self.call(next, chunks, None)) is not None:
+            yield chunk
 
     def write(self, owner: str | None, job_id: str, chunks: Iterable[bytes]) -> str:
         """Gives the file's name. It is new each time, so a late writer can't change a result."""
@@ -119,6 +163,10 @@ class FileStore:
     def _uploads(self) -> "UploadStore":
         return UploadStore(self._url)
 
+    @cached_property
+    def _threads(self) -> tuple[ThreadPoolExecutor, asyncio.Semaphore]:
+        return ThreadPoolExecutor(_THREADS, "file-store"), asyncio.Semaphore(_THREADS)
+
     def _path(self, owner: str | None, name: str) -> str:
         return f"{self._root}/{self._FOLDER}/{owner or _ANONYMOUS}/{name}"
 
@@ -129,11 +177,22 @@ class FileStore:
         if self._is_local:
             return fsspec.filesystem("file", auto_mkdir=True)
         try:
-            return fsspec.filesystem("s3", use_listings_cache=False, skip_instance_cache=True)
+            storage = fsspec.filesystem(
+                "s3",
+                use_listings_cache=False,
+                skip_instance_cache=True,
+                config_kwargs={
+                    "connect_timeout": S3_SILENCE_S,
+                    "read_timeout": S3_SILENCE_S,
+                    "retries": {"mode": "standard", "total_max_attempts": 2},
+                },
+            )
         except ImportError as error:
             raise ConfigError(
                 "CELERIAC_FILES_URL needs the S3 library: pip install '.[s3]'"
             ) from error
+        storage.retries = 2  # s3fs repeats what botocore has given up on.
+        return storage
 
 
 class UploadStore(FileStore):
@@ -177,6 +236,26 @@ class Writer:
                 self.write(chunk)
 
 
+class _Health:
+    """Logs an outage once for all of a process's calls."""
+
+    def __init__(self) -> None:
+        self._outage = Outage(log, "The file store")
+        self._failed_at = 0.0
+
+    def failed(self, cause: Exception) -> StoreUnavailable:
+        self._outage.begin(cause)
+        self._failed_at = time.monotonic()
+        return StoreUnavailable("The file store")
+
+    def worked(self) -> None:
+        if time.monotonic() - self._failed_at > _RECOVERED_AFTER_S:
+            self._outage.end()
+
+
+_health = _Health()
+
+
 def job_of(name: str) -> str:
     return name.partition(".")[0]
 
@@ -206,4 +285,5 @@ def _reaching_store(missing_is_outage: bool = False) -> Iterator[None]:
     except Exception as error:  # S3's libraries have many kinds of their own.
         if isinstance(error, FileNotFoundError) and not missing_is_outage:
             raise
-        raise StoreUnavailable("The file store") from error
+        raise _health.failed(error) from error
+    _health.worked()

@@ -37,7 +37,8 @@ class Producer:
         self.cluster = Cluster()
         self._cluster_changed = asyncio.Event()
         self._listener = Listener(access, self._cluster_changed.set)
-        self._enqueuer = Enqueuer(self.redis, files, lambda: self.cluster)
+        self._uploads = AsyncConnection(access)
+        self._enqueuer = Enqueuer(self.redis, files, lambda: self.cluster, self._uploads)
         self._read = Coalescer(self._read_all)
         self._read_cluster = Coalescer(self._read_cluster_once)
         self.is_closing = False
@@ -54,6 +55,7 @@ class Producer:
                 task.cancel()
             await asyncio.wait(tasks, timeout=1)
             self.redis.close()
+            self._uploads.close()
 
     def release_waiters(self) -> None:
         """End every wait, now and from now on. The jobs go on."""
@@ -73,6 +75,8 @@ class Producer:
         try:
             reply_to = self._listener.name if wait_s else None
             job = await self._enqueue(job_id, submission, spec, reply_to)
+            if submission.on_stored:
+                submission.on_stored(submission)
             if isinstance(job, str):
                 return job, await self.find(job, wait_s, is_step=submission.parent is not None)
             if on_queued:
@@ -183,5 +187,6 @@ class Producer:
                 outage.end()
                 if self.redis.peer != primary:
                     self._listener.follow(primary := self.redis.peer)
+                    self._uploads.reconnect()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._cluster_changed.wait(), _READ_CLUSTER_EVERY_S)

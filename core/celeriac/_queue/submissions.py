@@ -1,6 +1,7 @@
 """Turns what a caller asks for into what `lua/enqueue.lua` takes. Pure."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +46,8 @@ class Submission:
     from_stock: bool = False
     request_id: str | None = None
     """Shared by the jobs of one request, which a canary gets all or none of."""
+    on_stored: Callable[["Submission"], None] | None = None
+    """Is called once `input` and `params` are no longer needed, before any wait for the job."""
 
 
 class EnqueueRequest(msgspec.Struct, omit_defaults=True):
