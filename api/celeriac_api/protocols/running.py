@@ -14,11 +14,13 @@ from celeriac import _values as values
 from celeriac._jobs import Ended, Priority
 from celeriac._queue.submissions import Submission
 from celeriac.errors import CeleriacError, JobFailed, RetryLater, TooLarge
+from celeriac_api.budget import reservation_of
 from celeriac_api.gateway import gateway_of
 from celeriac_api.reading import MAX_BODY_BYTES, wait_s_of
 
 DEFAULT_WAIT_S = 120
 MAX_JOBS = 1024
+_WAITING_JOB_BYTES = 6000
 
 
 class NotReady(RetryLater):
@@ -44,8 +46,10 @@ async def run(
     deadline_s: float | None = None,
 ) -> list[msgspec.Raw]:
     wait_s = wait_s_of(request, deadline_s or DEFAULT_WAIT_S)
-    if len(works) > 1 and len(works) * len(msgspec.json.encode(works[0].params)) > MAX_BODY_BYTES:
-        raise TooLarge(f"The parameters are too large to be copied into {len(works)} jobs.")
+    if len(works) > 1:
+        if (copied := len(works) * len(msgspec.json.encode(works[0].params))) > MAX_BODY_BYTES:
+            raise TooLarge(f"The parameters are too large to be copied into {len(works)} jobs.")
+        reservation_of(request).add(2 * copied + len(works) * _WAITING_JOB_BYTES)
     submissions = [
         Submission(model, msgspec.Raw(values.encode(work.input)), work.params, priority, deadline_s)
         for work in works
@@ -101,7 +105,7 @@ async def _run_together(
         try:
             return await _run_one(Request(request.scope, receive), submission, wait_s)
         except CeleriacError as error:
-            errors.append(error)
+            errors.append(error.with_traceback(None))  # Or a cycle would keep the input.
             abandoned.set()
             return None
 

@@ -44,13 +44,12 @@ async def ping(request: Request) -> Response:
 
 async def torchserve_predict(request: Request) -> Response:
     """Run a model or a pipeline on JSON, text, bytes or a form. The query holds its params."""
-    body = await read_body(request)
     name, version = request.path_params["model"], request.path_params.get("version")
     listing = (await metadata_of(request, name)).listing
     if version and (listing.versions or version != _DEFAULT_VERSION):
         listing = (await metadata_of(request, name, version)).listing
 
-    input = await _content(request, body, listing.runtime)
+    input = await _content(request, await read_body(request), listing.runtime)
     params = {key: _param(text) for key, text in request.query_params.items() if key != "wait_s"}
     (output,) = await run(request, listing.name, [Work(input, params)])
     match values.decode(output):

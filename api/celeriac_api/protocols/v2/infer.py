@@ -10,6 +10,7 @@ from celeriac import _values as values
 from celeriac._jobs import Priority, new_job_id
 from celeriac.errors import InvalidRequest
 from celeriac_api.answers import json_response
+from celeriac_api.budget import reservation_of
 from celeriac_api.problems import PlainError
 from celeriac_api.protocols.described import route
 from celeriac_api.protocols.model_metadata import metadata_of, with_signature
@@ -30,6 +31,7 @@ router = APIRouter(tags=["Open Inference"])
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _PRIORITIES: dict[int, Priority | None] = {0: None, 1: "high", 2: "normal"}
 _MICROSECONDS = 1_000_000
+_ELEMENT_BYTES = 80  # One of a byte or two becomes a Python number, and then JSON.
 _request_decoder = msgspec.json.Decoder(InferenceRequest)
 
 
@@ -42,17 +44,20 @@ def _route(path: str) -> dict[str, Any]:
 @router.post(**_route("/v2/models/{model}/infer"))
 async def infer(request: Request) -> Response:
     """Run a model on tensors, in JSON or binary form."""
-    text, binary = _split(await read_body(request), request.headers.get(_JSON_LENGTH))
     name = request.path_params["model"]
     model = await metadata_of(request, name, request.path_params.get("version"))
     listing = model.listing
 
+    text, binary = _split(await read_body(request), request.headers.get(_JSON_LENGTH))
     asked: InferenceRequest = parse_json(text, _request_decoder)
     options, params = _options_and_params(asked.parameters or {})
     requested = _requested_outputs(asked, options)
+    tensors = read_tensors(asked.inputs, binary, listing.content_types)
+    if binary:
+        reservation_of(request).add(_ELEMENT_BYTES * sum(len(it.elements) for it in tensors))
     plan = plan_jobs(
         listing,
-        read_tensors(asked.inputs, binary, listing.content_types),
+        tensors,
         options.content_type or listing.content_types.get(""),
         params,
         list(requested),
