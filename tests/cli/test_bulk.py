@@ -1,3 +1,4 @@
+import csv
 import fcntl
 import json
 import os
@@ -64,6 +65,17 @@ def test_each_row_gets_a_line_in_order(bulk):
     ]
     assert (echoes(), lines()[0]["output"]["params"]) == (["a\nb", "c"], {"top_k": 2})
     assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "out.jsonl"]
+
+
+def test_a_table_of_one_column_gives_a_table_that_grows_with_it(bulk):
+    for content in ("text\n=a\n", "text\n=a\nb, c\n"):
+        Path("in.csv").write_text(content)
+        ran = bulk("--keep", "text", file="in.csv", output="out.csv")
+
+    rows = csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())
+    cells = [(row["text"], json.loads(row["output"])["echo"]) for row in rows]
+    assert cells == [("'=a", "=a"), ("b, c", "b, c")]
+    assert "under 'text' are sent" in ran.err and "1 of 2 rows are already" in ran.err
 
 
 def test_bad_rows_get_error_lines_and_the_rest_go_on(bulk, api):

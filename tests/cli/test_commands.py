@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from celeriac_cli.commands import jobs
+from celeriac_cli.commands import remote
 from celeriac_cli.commands.status import render
 from tests.harness import eventually, free_port
 
@@ -101,7 +101,7 @@ def test_a_mistake_gets_a_sentence_and_an_exit_code(celeriac, arguments, code, c
 
 
 def test_jobs_are_listed_across_pages_and_a_failed_one_is_retried(celeriac, api, monkeypatch):
-    monkeypatch.setattr(jobs, "_LARGEST_PAGE", 2)
+    monkeypatch.setattr(remote, "_LARGEST_PAGE", 2)
     ids = [api.predict("echo", {"do": "invalid"}).json()["job"]["id"] for _ in range(3)]
     api.predict("echo", "fine")
     listing = ["jobs", "list", "--model", "echo", "--status", "failed", "--limit", 3]
@@ -111,7 +111,7 @@ def test_jobs_are_listed_across_pages_and_a_failed_one_is_retried(celeriac, api,
             [job["id"] for job in json.loads(celeriac(*listing, "--json").out)["jobs"]] == ids[::-1]
         )
     )
-    assert re.search(f"{ids[0]} +echo +failed .* invalid_input", celeriac(*listing).out)
+    assert re.search(f"{ids[0]} +echo +- +failed .* invalid_input", celeriac(*listing).out)
     new_id = celeriac("jobs", "retry", ids[0]).out.strip()
     assert new_id not in ids and api.ended(new_id)["error"]["code"] == "invalid_input"
 
@@ -153,6 +153,7 @@ def test_status_puts_each_figure_under_its_heading():
         "running": 2,
         "oldest_s": 300,
         "rate": 1234.5,
+        "error_rate": 0.025,
         "p50_s": 0.012,
     }
     model |= {"p99_s": 1.5, "batch_size": None, "replica_use": 0.97, "replicas": [replica, broken]}
@@ -172,6 +173,7 @@ def test_status_puts_each_figure_under_its_heading():
         "RUNNING": "2",
         "OLDEST": "5 min",
         "JOBS/S": "1234",
+        "ERRORS": "2.5%",
         "P50": "12 ms",
         "P99": "1.5 s",
         "BATCH": "-",

@@ -2,6 +2,7 @@
 
 import csv
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -37,12 +38,14 @@ def matches(names: Sequence[str], column: str) -> list[int]:
 
 
 def find_header(top: list[str], column: str | None) -> Header:
-    """The first row of these lines that names `column`."""
+    """The first row of these lines that names `column`. A table of one column needs no name."""
     rows = [row for delimiter in _DELIMITERS for row in _rows(top, delimiter)]
     rows.sort(key=lambda row: (row.line, -len(row.names)))
     found = [row for row in rows if column and matches(row.names, column)]
     if not rows:
         raise BadFile("It has no header row.")
+    if not column and _heads_the_only_column(rows, top):
+        return Header(rows[0].line, _NO_DELIMITER, rows[0].names, is_confirmed=False)
     if not found:
         likeliest = max(rows, key=lambda row: (row.is_confirmed and _filled(row) > 1, -row.line))
         hint = f" Line {likeliest.line} has: {listed(likeliest.names)}."
@@ -77,6 +80,17 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[Header]:
                 rows.append((reader.line_num, cells))
     for (line, cells), (_, following) in zip(rows, [*rows[1:], (0, [])], strict=False):
         yield Header(line, delimiter, cells, len(cells) == len(following) > 1)
+
+
+def _heads_the_only_column(rows: list[Header], top: list[str]) -> bool:
+    """Whether the first row is one name, and no title: above a blank line, or a wider table."""
+    first = rows[0]
+    if len(first.names) > 1 or (top[first.line :] and not top[first.line].strip()):
+        return False
+    below = [row for row in rows if row.line > first.line]
+    counts = Counter(row.delimiter for row in below)
+    shapes = Counter((row.delimiter, len(row.names)) for row in below if len(row.names) > 1)
+    return all(n == 1 or 2 * n <= counts[delimiter] for (delimiter, _), n in shapes.items())
 
 
 def _filled(row: Header) -> int:
