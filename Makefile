@@ -8,10 +8,13 @@ endif
 # The install compiles no Python, so each process would compile torch again without a cache.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run install kernels redis compiler postgresql llama-server test test-gpu lint check-deploy check-frameworks bench
+# What `make run` needs. Once everything has been installed, that is what is kept up to date.
+RUNNABLE := $(firstword $(wildcard .venv/installed) .venv/runnable)
 
-run: install
-	exec $(BIN)/celeriac serve $(ARGS)
+.PHONY: run install kernels redis compiler postgresql chromium llama-server test test-lowest test-gpu lint check-deploy check-frameworks bench
+
+run: redis $(RUNNABLE) kernels
+	@exec $(BIN)/celeriac serve $(ARGS)
 
 install: .venv/installed redis kernels
 
@@ -27,6 +30,9 @@ endif
 postgresql: compiler
 	@scripts/ensure-installed postgresql
 
+chromium: postgresql
+	@scripts/ensure-installed chromium
+
 # For the tests of the openai runtime, which are skipped where there is neither program.
 llama-server: .venv/installed
 	@command -v llama-server >/dev/null || test -x .venv/llama.cpp/bin/llama-server || ! command -v micromamba >/dev/null \
@@ -36,21 +42,38 @@ kernels: $(LIBRARY)
 
 # Celeriac runs without its kernels, but not with stale ones.
 $(KERNELS)/avx2.so: $(KERNELS)/build.py $(KERNELS)/csrc $(wildcard $(KERNELS)/csrc/*) | compiler
-	$(PYTHON) $(KERNELS)/build.py || rm -f $(KERNELS)/*.so
+	@scripts/quietly "Compiling the CPU kernels" $(PYTHON) $(KERNELS)/build.py || rm -f $(KERNELS)/*.so
 
+.venv/runnable: EXTRAS := text
+.venv/installed: EXTRAS := all,dev
 # The rule above compiles the kernels, so pip need not.
-.venv/installed: pyproject.toml constraints.txt
+.venv/runnable .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Celeriac needs Python 3.11 or later: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
-	CELERIAC_BUILD_KERNELS=0 $(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[all,dev]'
-	touch $@
+	@scripts/quietly "Making .venv" $(PYTHON) -m venv .venv
+	@CELERIAC_BUILD_KERNELS=0 scripts/quietly "Installing .[$(EXTRAS)], which can take minutes" \
+	  $(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	@touch $@
 
 # The tests spend much of their time waiting, so there are more runners than a small machine has cores.
-test: install postgresql llama-server
+test: install postgresql chromium llama-server
 ifdef LIBRARY
 	@test -f $(LIBRARY) || { echo "The tests need the CPU kernels, which were not built." >&2; exit 1; }
 endif
 	$(BIN)/pytest --numprocesses 4 --dist loadfile $(ARGS)
+
+# The quick tests, with each direct dependency at the lowest version that pyproject.toml allows.
+# torch and the test tools are borrowed from .venv, since another torch is a download of GBs.
+LOWEST := .venv/lowest
+PRINT_PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+QUICK_TESTS := tests/units tests/queue tests/system/test_jobs.py tests/cli/test_commands.py tests/test_celery.py
+test-lowest: install
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install --quiet uv
+	echo torch > $(LOWEST)/borrowed.txt
+	CELERIAC_BUILD_KERNELS=0 $(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct \
+	  --excludes $(LOWEST)/borrowed.txt --editable '.[all]'
+	$(BIN)/$(PRINT_PACKAGES) > "$$($(LOWEST)/bin/$(PRINT_PACKAGES))/borrowed.pth"
+	$(LOWEST)/bin/python -m pytest $(or $(ARGS),$(QUICK_TESTS))
 
 # Needs only torch, transformers and pytest, so it also runs where nothing can be installed.
 test-gpu:

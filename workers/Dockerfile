@@ -28,6 +28,8 @@ COPY --chown=10001 models /models
 
 # "utility" brings nvidia-smi, with which the worker finds its GPUs.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and leaves it to the image to look.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001
 WORKDIR /tmp
 # tini reaps the processes that a killed replica leaves behind.

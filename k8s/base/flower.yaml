@@ -31,6 +31,9 @@ spec:
             httpGet: {path: /healthcheck, port: http}
             timeoutSeconds: 5
             failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            timeoutSeconds: 5
           resources:
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 512Mi}

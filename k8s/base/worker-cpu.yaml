@@ -15,7 +15,7 @@ spec:
     spec:
       containers:
         - name: main
-          args: [worker, /models, --models, summarizer]
+          args: [worker, /models, --models, "summarizer,chat,embedder,sentiment"]
           env:
             # On a GPU node, a pod that asks for no GPU may otherwise see them all.
             - {name: NVIDIA_VISIBLE_DEVICES, value: none}
