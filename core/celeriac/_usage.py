@@ -7,6 +7,8 @@ import msgspec
 
 from celeriac._jobs import Record, timings
 
+_MAX_TOKENS = 2**31
+
 
 class JobUsage(msgspec.Struct, array_like=True):
     id: str
@@ -35,8 +37,12 @@ def usage_of(record: Record) -> JobUsage:
     if not run_s and record.started_at:  # It was ended from outside its replica.
         run_s = (timings(record).run_s or 0) / (record.batch_size or 1)
     usage = record.usage
-    tokens = (usage.input_tokens, usage.output_tokens) if usage else (0, 0)
-    return JobUsage(record.id, record.model, record.caller, record.finished_at or 0, *tokens, run_s)
+    counts = (usage.input_tokens, usage.output_tokens) if usage else (0, 0)
+    # An upstream may report anything, and a sum that SQL can't store would stop the keeper.
+    read, made = (min(max(count, 0), _MAX_TOKENS) for count in counts)
+    return JobUsage(
+        record.id, record.model, record.caller, record.finished_at or 0, read, made, run_s
+    )
 
 
 def sum_by_day(jobs: Iterable[JobUsage]) -> list[DailyUsage]:

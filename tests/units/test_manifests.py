@@ -39,6 +39,14 @@ def test_a_manifest_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
         (CLEAN.replace("seq2seq", "Seq2Seq"), "did you mean 'seq2seq'?"),
         (CLEAN.replace("seq2seq", "python"), "source: should be written file.py:Name"),
         (CLEAN + "timeout_s: 0", "timeout_s: should be greater than 0"),
+        (
+            CLEAN + "canary: {model: n, share: 10}",
+            "canary.share: should be less than or equal to 1",
+        ),
+        (CLEAN + "canary: {model: n, share: 10%}", "canary.share: should be a number from 0 to 1"),
+        (CLEAN + "canary: {model: n, share: yes}", "canary.share: should be a number from 0 to 1"),
+        (CLEAN + "canary: {model: n, shar: 1}", "did you mean 'canary.share'?"),
+        (CLEAN + "canary: n", "canary: should have the keys model, share, not 'n'"),
         (CLEAN + "dtype: int61", "did you mean 'int16'?"),
         ("runtime: onnx\nsource: a\ndtype: int16", "dtype: only text and speech runtimes quantize"),
         (CLEAN + "source: c/d", "source is given twice"),
@@ -73,3 +81,26 @@ def test_the_repositories_that_we_ship_are_valid(folder):
 
     assert repository.models
     assert not repository.broken
+
+
+@pytest.mark.parametrize(
+    ("canaries", "said"),
+    [
+        ({"a": "b", "b": None}, []),
+        ({"a": "a"}, ["a names itself as its canary"]),
+        (
+            {"a": "b", "b": "c"},
+            ["a's canary, b, has a canary too", "b's canary, c, is not a known"],
+        ),
+    ],
+)
+def test_a_doubtful_canary_gets_a_warning_and_its_model_is_served(tmp_path, canaries, said):
+    for name, other in canaries.items():
+        (tmp_path / name).mkdir()
+        canary = f"canary: {{model: {other}, share: 0.1}}" if other else ""
+        (tmp_path / name / "model.yaml").write_text(CLEAN + canary, "utf-8")
+
+    repository = read_repository(str(tmp_path))
+
+    assert repository.models.keys() == canaries.keys()
+    assert all(start in it for start, it in zip(said, repository.warnings, strict=True))

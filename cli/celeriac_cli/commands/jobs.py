@@ -1,5 +1,6 @@
 """`celeriac jobs`."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Exit, Option, Typer, echo
@@ -124,7 +125,14 @@ def _row(job: dict[str, Any]) -> dict[str, object]:
         "KEY": job.get("caller"),
         "STATUS": job["status"],
         "ENDED (UTC)": job["finished_at"] and job["finished_at"][:19].replace("T", " "),
-        "QUEUED": remote.duration(job["timings"]["queued_s"]),
+        "QUEUED": remote.duration(_queued_s(job)),
         "RAN": remote.duration(job["timings"]["run_s"]),
         "ERROR": job["error"] and job["error"]["code"],
     }
+
+
+def _queued_s(job: dict[str, Any]) -> float:
+    """For a job that still waits, the wait so far by this machine's clock."""
+    age = datetime.now(UTC) - datetime.fromisoformat(job["created_at"])
+    waited_s: float | None = job["timings"]["queued_s"]
+    return max(0.0, age.total_seconds()) if waited_s is None else waited_s

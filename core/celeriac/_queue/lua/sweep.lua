@@ -53,7 +53,8 @@ end
 for _, model in ipairs(removed) do
   if filled_lists(model) + call('EXISTS', key.purged(model)) == 0 and not next(batches_of(model)) then
     call('SREM', key.removed, model)
-    call('DEL', key.totals(model), key.batches(model), key.wakeup(model), key.counters(model),
+    if not is_paused(model) then call('DEL', key.totals(model)) end -- It may be registered again.
+    call('DEL', key.batches(model), key.wakeup(model), key.counters(model),
       key.counters(model, 'newer'), key.counters(model, 'older'))
   end
 end

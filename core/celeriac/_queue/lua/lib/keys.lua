@@ -63,7 +63,8 @@ key.tolerances = by_model('celeriac:tolerances:')
 key.nested = by_model('celeriac:nested:')
 -- sorted set: jobs whose list `celery purge` deleted; until they are canceled.
 key.purged = by_model('celeriac:purged:')
--- strings, in MessagePack: see `totals_of` and `batches_of`; until the model is removed.
+-- strings, in MessagePack: see `totals_of` and `batches_of`; until the model is removed, but a
+-- paused one keeps its totals.
 key.totals = by_model('celeriac:sums:')
 key.batches = by_model('celeriac:batches:')
 -- list of at most one item: wakes one idle replica; until one takes it.
