@@ -13,18 +13,20 @@ from celeriac_workers.doctor.diagnosis import Finding
 
 
 def examine_redis(settings: Settings) -> list[Finding]:
+    problems: list[str] = []
     remedy = "Check that it runs, and CELERIAC_REDIS_URL."
     try:
         with closing(BlockingConnection(settings.redis)) as redis:
-            problems = redis.run(examine(redis))
+            problems += redis.run(examine(redis))
             if b"role:slave" in redis.run(redis.command("INFO", "replication")):
                 problems.append("That address is a replica. Use the primary's, or sentinel://.")
             else:
-                remedy = "Start a replica, or free space on Redis's disk, whichever it lacks."
+                remedy = "Give it space on its disk"
+                remedy += ", and a running replica." if redis.needs_replica else "."
                 redis.run(redis.await_stored())
     except (ConfigError, StoreUnavailable) as error:
-        return [_failure("Redis", error, remedy)]
-    fit = "Fit, and its replica keeps up." if redis.needs_replica else "Fit."
+        problems.append(_failure("Redis", error, remedy).text)
+    fit = "Fit, and its replica keeps up." if settings.durability == "replica" else "Fit."
     return [Finding("Redis", it, is_problem=True) for it in problems] or [Finding("Redis", fit)]
 
 

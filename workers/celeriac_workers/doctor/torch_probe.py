@@ -94,7 +94,6 @@ def _device_behind(mask: str, compute: bool) -> Device:
 
 def _main() -> None:
     die_with_parent()
-    os.nice(10)  # Replicas are loading their models meanwhile.
     masks, compute = msgspec.json.decode(sys.stdin.buffer.read())
     importlib.import_module("torch")
     print(msgspec.json.encode([_device_behind(mask, compute) for mask in masks]).decode())
