@@ -49,7 +49,7 @@ class Serve:
             if self._interrupts:
                 return
             self._start_roles(state, listener.fileno())
-            banner = Banner(self._settings, repository, connection)
+            banner = Banner(self._settings, repository, connection, state.keeper_heartbeat)
             while not self._interrupts:
                 for child in self._children:
                     child.keep_alive()
@@ -122,8 +122,11 @@ class Serve:
                     pass_fds=[listener_fd],
                 )
             )
-        for role in ["keeper", "flower"] if settings.flower else ["keeper"]:
-            self._children.append(Child(role, command(role), env=environment))
+        state.keeper_heartbeat.unlink(missing_ok=True)
+        beating = environment | {"CELERIAC_HEARTBEAT_FILE": str(state.keeper_heartbeat)}
+        self._children.append(Child("keeper", command("keeper"), env=beating))
+        if settings.flower:
+            self._children.append(Child("flower", command("flower"), env=environment))
 
     def _interrupt(self, *_: object) -> None:
         self._interrupts += 1

@@ -41,6 +41,7 @@ def private_redis_server(durability: str) -> str:
 class StateFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
+        self.keeper_heartbeat = self.path / "keeper.heartbeat"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.path.chmod(0o700)
