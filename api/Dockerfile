@@ -17,7 +17,7 @@ COPY core core
 COPY migrations migrations
 COPY workers workers
 RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install -c constraints.txt ".[gateway,worker,postgres,s3]"
+    pip install -c constraints.txt ".[gateway,worker,postgres,s3,otel]"
 
 # The gateway reads the manifests, so that it takes jobs for models that have no worker yet.
 COPY --chown=10001 models /models

@@ -20,7 +20,7 @@ COPY core core
 COPY migrations migrations
 COPY workers workers
 RUN --mount=type=cache,target=/root/.cache/pip \
-    pip install -c constraints.txt ".[worker,${EXTRAS}]"
+    pip install -c constraints.txt ".[worker,otel,${EXTRAS}]"
 # pip goes on without kernels that fail to compile, which would make a slow image.
 RUN [ "$(uname -m)" != x86_64 ] || ls /usr/local/lib/python3*/site-packages/celeriac_workers/kernels/*.so
 
