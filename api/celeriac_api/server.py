@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any, cast
 
 import uvicorn
+from starlette.types import ASGIApp
 
+from celeriac import _tracing as tracing
 from celeriac._processes import allow_many_connections, calm_collector
 from celeriac._queue import registry
 from celeriac._queue.blocking_connection import BlockingConnection
@@ -27,8 +29,13 @@ class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
         settings = gateway.settings
         protocol: Any = partial(BoundedProtocol, Limits(settings.client_timeout_s))
+        app: ASGIApp = BodyBudget(create_app(gateway), settings.body_budget)
+        if tracing.spans:
+            from celeriac_api.tracing import TraceRequests
+
+            app = TraceRequests(app, tracing.spans.tracer)
         config = uvicorn.Config(
-            BodyBudget(create_app(gateway), settings.body_budget),
+            app,
             http=protocol,
             ws="none",
             log_config=None,
@@ -56,6 +63,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._gateway.producer.release_waiters()
         await super().shutdown(sockets)
+        tracing.stop()  # uvicorn raises its signal again, so no exit handler runs.
 
 
 def run_gateway(settings: Settings, listener: socket.socket) -> None:

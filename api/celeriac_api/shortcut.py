@@ -35,3 +35,10 @@ class Shortcut:
         except ClientDisconnect:
             return
         await response(scope, receive, send)
+
+
+def route_of(scope: Scope) -> str | None:
+    """The path's template, for a request that has been answered."""
+    if match := _SUBMISSION.fullmatch(scope["path"]):
+        return f"/v1/models/{{model}}/{match['route']}"
+    return getattr(scope.get("route"), "path_format", None)

@@ -71,6 +71,7 @@ class Record(msgspec.Struct, omit_defaults=True):
     created_at: float = 0
     deadline_at: float | None = None
     started_at: float | None = None
+    first_token_at: float | None = None
     finished_at: float | None = None
     step_limit: int | None = None
     """The most tokens that a generator may produce for it, if that is known."""
@@ -86,6 +87,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     """It keeps a log of events."""
     has_log: bool = False
     """An earlier claim may have written to that log."""
+    trace: dict[str, str] | None = None
+    """The `traceparent` and `tracestate` of the span that sent it, if that was sampled."""
 
     stock: bool = False
     """A stock Celery client sent it."""

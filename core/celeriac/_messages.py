@@ -37,6 +37,15 @@ class _Envelope(msgspec.Struct):
     headers: _Schedule
 
 
+class _TraceHeaders(msgspec.Struct):
+    traceparent: str
+    tracestate: str = ""
+
+
+class _TracedEnvelope(msgspec.Struct):
+    headers: _TraceHeaders
+
+
 class _Kwargs(msgspec.Struct, forbid_unknown_fields=True):
     params: dict[str, Any] | None = None
 
@@ -72,6 +81,14 @@ def decode(payload: bytes) -> Task:
         expires_at=_timestamp(envelope.headers.expires),
         has_canvas=any(canvas.values()) if canvas else False,
     )
+
+
+def trace_headers(message: bytes) -> dict[str, str] | None:
+    """The trace context that a stock client has put in its message, if any."""
+    try:
+        return msgspec.structs.asdict(msgspec.json.decode(message, type=_TracedEnvelope).headers)
+    except (ValueError, RecursionError):
+        return None
 
 
 def _timestamp(moment: datetime | None) -> float | None:

@@ -181,12 +181,14 @@ def migrate(state_dir: options.StateDir = None, database_url: options.DatabaseUr
 
 
 def _begin(role: str, **flags: Any) -> "Settings":
+    from celeriac import _tracing as tracing
     from celeriac._logs import configure_logging
     from celeriac._processes import die_with_parent
     from celeriac._settings import load_settings
 
-    if os.environ.pop(SUPERVISED, None):
+    if is_supervised := bool(os.environ.pop(SUPERVISED, None)):
         die_with_parent()
     settings = load_settings(**flags)
     configure_logging(role, settings.log_level, settings.log_format)
+    tracing.start(role, is_child=is_supervised)
     return settings

@@ -8,6 +8,7 @@ import asyncio
 import os
 import random
 import re
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -150,6 +151,10 @@ class Connection:
         headers: Mapping[str, str] | None,
         timeout: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
+        if "opentelemetry.trace" in sys.modules:  # Or else the application can have no span.
+            from celeriac._tracing.propagation import current_headers
+
+            headers = {**current_headers(), **(headers or {})}
         return await self._session().request(
             method,
             url,

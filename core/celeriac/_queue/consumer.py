@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from celeriac import _messages as messages
+from celeriac import _tracing as tracing
 from celeriac._jobs import JobError, Progress, Record
 from celeriac._logs import Outage
 from celeriac._queue import keys, lookup
@@ -123,6 +124,8 @@ class Consumer:
         record, share_s = job.record, self._shared_time.leave(job_id, time.monotonic())
         record.run_share_s = round(record.run_share_s + share_s, 6)
         if outcome.status == "deferred":
+            if tracing.spans:
+                tracing.spans.finished(record, outcome, now)
             record.attempts -= 1
             self._unsettled.append((*requeued(record, job.token, outcome.until_at), 0))
             return
@@ -130,6 +133,8 @@ class Consumer:
             outcome = replace(EXPIRED, steps=outcome.steps)
         elif len(outcome.output) > MAX_OUTPUT_IN_REDIS_BYTES:
             outcome = self._with_output_apart(record, outcome)
+        if tracing.spans:
+            tracing.spans.finished(record, outcome, now)
         settlement, entry = finished(record, outcome, now, job.token, ttl_s)
         if outcome.status == "succeeded":
             settlement.continues = record.stock and messages.decode(job.payload or b"").has_canvas
@@ -314,6 +319,8 @@ class Consumer:
                 self._drop([job.record.id.encode()])
             self.running[job.record.id] = job
             self._shared_time.join(job.record.id, time.monotonic())
+            if tracing.spans:
+                tracing.spans.claimed(job.record, job.payload, self._redis.now())
         if jobs:
             self._busy_since.setdefault(model, self._redis.now())
         dropped, self._dropped = self._dropped, []
@@ -325,6 +332,8 @@ class Consumer:
             if self.running.pop(job_id, None):
                 self._shared_time.leave(job_id, time.monotonic())
                 self._dropped.append(job_id)
+                if tracing.spans:
+                    tracing.spans.dropped(job_id)
         if not (self.running or self._unsettled):
             self._busy_since.clear()
 

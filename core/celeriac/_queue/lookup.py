@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from celeriac import _tracing as tracing
 from celeriac._eta import Backlog
 from celeriac._jobs import Ended, Progress, Record, StepRecord, decode_entry, outline
 from celeriac._queue.connection import PART_BYTES, Connection
@@ -108,15 +109,19 @@ async def waiting(
 async def interrupt(redis: Connection, jobs: Sequence[Found], outcome: Outcome) -> int:
     """End the live ones with their steps, or expire those that are overdue. Gives their number."""
     endings = {
-        job.record.id: finished(job.record, ending, job.now)
+        job.record.id: (job.record, *finished(job.record, ending, job.now))
         for root in jobs
         if isinstance(root, Live)
         for job, ending in _with_steps(root, outcome)
     }
     ordered, ended = list(endings.values()), 0
     for start in range(0, len(ordered), CHUNK):
-        settlements, entries = zip(*ordered[start : start + CHUNK], strict=True)
-        ended += await redis.script("interrupt", *entries, jobs=settlements)
+        records, settlements, entries = zip(*ordered[start : start + CHUNK], strict=True)
+        count = await redis.script("interrupt", *entries, jobs=settlements)
+        # If some had ended otherwise, the script doesn't say which.
+        if tracing.spans and count == len(records):
+            tracing.spans.interrupted(records, redis.now())
+        ended += count
     return ended
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
+from celeriac import _tracing as tracing
 from celeriac._canary import route
 from celeriac._cluster import Cluster, ModelSpec
 from celeriac._jobs import Ended, Record
@@ -74,7 +75,8 @@ class Producer:
         waiter, give_up_at = self._listener.expect(job_id), time.monotonic() + wait_s
         try:
             reply_to = self._listener.name if wait_s else None
-            job = await self._enqueue(job_id, submission, spec, reply_to)
+            enqueue = self._enqueue(job_id, submission, spec, reply_to)
+            job = await (tracing.spans.send(submission, enqueue) if tracing.spans else enqueue)
             if submission.on_stored:
                 submission.on_stored(submission)
             if isinstance(job, str):

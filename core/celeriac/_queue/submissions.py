@@ -44,6 +44,7 @@ class Submission:
     files: list[JobFile] = field(default_factory=list)
     """What the input's references stand for."""
     from_stock: bool = False
+    trace: dict[str, str] | None = None
     request_id: str | None = None
     """Shared by the jobs of one request, which a canary gets all or none of."""
     on_stored: Callable[["Submission"], None] | None = None
@@ -86,6 +87,7 @@ def prepare(
         streamed=submission.streamed,
         input_files=submission.files,
         from_stock=submission.from_stock,
+        trace=submission.trace,
     )
     if spec.name != submission.model:
         record.canary_of = submission.model

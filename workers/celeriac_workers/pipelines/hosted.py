@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import aiohttp
 from pydantic import BaseModel, PositiveFloat, PositiveInt
 
+from celeriac import _tracing as tracing
 from celeriac._cluster import ModelInfo
 from celeriac._cost import Meter
 from celeriac._jobs import Record
@@ -106,6 +107,8 @@ class HostedPipeline(Hosted):
         )
         context = contextvars.copy_context()
         context.run(current_job.set, record.id)
+        if tracing.spans:
+            context.run(tracing.spans.enter, record.id)
         task = asyncio.create_task(self._run(job, opened, waiting), context=context)
         self.held[record.id] = _Flight(record, waiting, task)
 
@@ -189,4 +192,15 @@ def _session(options: _HttpOptions) -> aiohttp.ClientSession:
         timeout=aiohttp.ClientTimeout(total=options.http_timeout_s),
         # Runs belong to different callers, so one's cookies must not reach another's requests.
         cookie_jar=aiohttp.DummyCookieJar(),
+        middlewares=[_pass_trace_on] if tracing.spans else [],
     )
+
+
+async def _pass_trace_on(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    from celeriac._tracing.propagation import current_headers
+
+    if "traceparent" not in request.headers:
+        request.headers.update(current_headers())
+    return await send(request)

@@ -7,6 +7,7 @@ import socket
 import sys
 from typing import Any
 
+from celeriac import _tracing as tracing
 from celeriac._logs import configure_logging, show_models_logs
 from celeriac._manifest import Manifest
 from celeriac._processes import die_with_parent
@@ -28,7 +29,9 @@ def main(link_fd: int, watchdog_fd: int) -> int:
         assignment = link.receive_one()
         configure_logging(f"replica {os.getpid()}", assignment.log_level, assignment.log_format)
         show_models_logs(assignment.log_level)
+        tracing.start("replica", is_child=True)
         _serve(assignment, link, Watchdog(watchdog_fd), reporter)
+        tracing.stop()
         reporter.done()
     except (EOFError, BrokenPipeError):
         return 1

@@ -4,6 +4,7 @@ import time
 from collections.abc import Coroutine
 from typing import Any
 
+from celeriac import _tracing as tracing
 from celeriac._jobs import Record
 from celeriac._queue import registry
 from celeriac._queue.blocking_connection import BlockingConnection
@@ -168,6 +169,8 @@ class Replica:
         events, ended = model.step()
         self._watchdog.disarm()
         self._step_s = time.monotonic() - started
+        if tracing.spans and not model.is_generator:
+            tracing.spans.batch([record for record, _ in ended], self._step_s)
         if dropped := self._watcher.stop():
             ended = [(job, CANCELED if job.id in dropped else outcome) for job, outcome in ended]
             self._drop(dropped)
