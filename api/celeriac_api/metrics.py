@@ -1,6 +1,6 @@
 """The Prometheus metrics, from one reading of Redis. Pure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import get_args
 
@@ -21,6 +21,11 @@ _TIMES = {
     "run": "How long succeeded jobs ran.",
     "latency": "From acceptance to the result, for succeeded jobs.",
 }
+_TOKEN_TIMES = {
+    "first_token": ("time_to_first_token_seconds", "From acceptance to a job's first token."),
+    "per_token": ("time_per_output_token_seconds", "A job's mean time for each later token."),
+}
+_GENERATORS = ("seq2seq", "text-generation")
 
 
 class Metrics(Collector):
@@ -63,29 +68,44 @@ class Metrics(Collector):
         ended = _counter("jobs", "Jobs that reached a final state.", "status")
         busy = _counter("replica_busy_seconds", "Time for which replicas held jobs.")
         restarts = _counter("replica_restarts", "Replicas that crashed, hung or were lost.")
+        tokens = _counter("tokens", "Tokens of succeeded jobs, read or generated.", "type")
         for model, counters in self._counts.items():
+            for kind in ("input", "output"):
+                tokens.add_metric([model, kind], counters[f"{kind}_tokens"])
             for result in ("accepted", *get_args(Limit)):
                 admissions.add_metric([model, result], counters[f"admitted:{result}"])
             for status in _FINAL_STATES:
                 ended.add_metric([model, status], counters[f"ended:{status}"])
             busy.add_metric([model], counters["busy_us"] / 1e6)
             restarts.add_metric([model], counters["restarts"])
-        yield from (admissions, ended, busy, restarts)
+        yield from (admissions, ended, busy, restarts, tokens)
 
     def _histograms(self) -> Iterator[str]:
+        models, specs = self._counts, self._cluster.specs
         for name, meaning in _TIMES.items():
-            yield self._histogram(name, f"{name}_seconds", meaning, _TIME_DOUBLINGS, 0.001)
+            yield self._histogram(models, name, f"{name}_seconds", meaning, _TIME_DOUBLINGS, 0.001)
         meaning = "The size of the batch that each succeeded job ran in."
-        yield self._histogram("batch", "batch_size", meaning, _SIZE_DOUBLINGS, 1)
+        yield self._histogram(models, "batch", "batch_size", meaning, _SIZE_DOUBLINGS, 1)
+        generators = [it for it in models if it in specs and specs[it].acts_as in _GENERATORS]
+        for field, (name, meaning) in _TOKEN_TIMES.items():
+            yield self._histogram(generators, field, name, meaning, _TIME_DOUBLINGS, 0.001)
 
-    def _histogram(self, field: str, name: str, meaning: str, doublings: int, unit: float) -> str:
+    def _histogram(
+        self,
+        models: Iterable[str],
+        field: str,
+        name: str,
+        meaning: str,
+        doublings: int,
+        unit: float,
+    ) -> str:
         """Buckets are most of the lines, and `generate_latest` takes ten times as long for one."""
         name = f"celeriac_{name}"
         bounds = [upper_bound(n * BUCKETS_PER_DOUBLING) * unit for n in range(doublings + 1)]
         edges = [*(str(round(bound, 3)) for bound in bounds), "+Inf"]
         lines = [f"# HELP {name} {meaning}\n# TYPE {name} histogram\n"]
-        for model, counters in self._counts.items():  # A model's name needs no escaping.
-            histogram, label = counters.histogram(field), f'model="{model}"'
+        for model in models:  # A model's name needs no escaping.
+            histogram, label = self._counts[model].histogram(field), f'model="{model}"'
             counts = _cumulative(histogram, doublings)
             lines += [
                 f'{name}_bucket{{le="{edge}",{label}}} {count}\n'

@@ -78,8 +78,11 @@ def upper_bound(bucket: float) -> float:
 
 
 def sum_up(samples: Iterable[str]) -> Mapping[str, Counter[str]]:
-    """A sample is "MODEL STATUS", with microseconds queued and run and the batch size for a
-    success, or "MODEL busy MICROSECONDS". Sums are in thousandths."""
+    """A sample is "MODEL STATUS", or "MODEL busy MICROSECONDS". Sums are in thousandths.
+
+    A success adds its microseconds queued and run, and its batch size. Then come, as far as it has
+    them, its input and output tokens, and its microseconds to the first token and for each later.
+    """
     sums: dict[str, Counter[str]] = defaultdict(Counter)
     observed: dict[str, list[list[str]]] = defaultdict(list)
     for sample in samples:
@@ -91,7 +94,9 @@ def sum_up(samples: Iterable[str]) -> Mapping[str, Counter[str]]:
         else:
             sums[model][f"ended:{kind}"] += 1
     for model, rows in observed.items():
-        queue, run, batch = (list(map(int, column)) for column in zip(*rows, strict=True))
+        queue, run, batch, read, generated, first_token, per_token = (
+            [int(row[n]) for row in rows if len(row) > n] for n in range(7)
+        )
         latency = list(map(int.__add__, queue, run))
         histograms = {
             "queue": queue,
@@ -99,6 +104,10 @@ def sum_up(samples: Iterable[str]) -> Mapping[str, Counter[str]]:
             "latency": latency,
             "batch": [n * 1000 for n in batch],
         }
+        if first_token:
+            histograms |= {"first_token": first_token, "per_token": per_token}
+        if read:
+            sums[model].update(input_tokens=sum(read), output_tokens=sum(generated))
         sums[model]["ended:succeeded"] += len(rows)
         for name, values in histograms.items():
             sums[model][f"{name}:sum"] += sum(values)

@@ -114,6 +114,8 @@ def finished(
             (now - record.started_at) * 1e6,
         )
         sample = f"{sample} {queue_us:.0f} {run_us:.0f} {record.batch_size}"
+        if record.usage or record.first_token_at:
+            sample += _token_figures(record, now)
     settlement = Settlement(
         record.id,
         record.model,
@@ -161,6 +163,17 @@ def result_entry(job_id: str, outcome: Outcome, now: float, record: Record | Non
     if outcome.tagged_output:
         entry.output = msgspec.Raw(outcome.output)
     return _encode(entry)
+
+
+def _token_figures(record: Record, now: float) -> str:
+    """The end of a sample, as `metrics.sum_up` reads it."""
+    usage = record.usage or Usage(0, 0)
+    figures = f" {usage.input_tokens} {usage.output_tokens}"
+    if record.first_token_at:
+        figures += f" {(record.first_token_at - record.created_at) * 1e6:.0f}"
+        if usage.output_tokens > 1:
+            figures += f" {(now - record.first_token_at) * 1e6 / (usage.output_tokens - 1):.0f}"
+    return figures
 
 
 def _exception(module: str, name: str, *args: str) -> dict[str, Any]:

@@ -113,6 +113,7 @@ class HostedModel(Hosted):
         self._logs: dict[str, LogWriter] = {}
         self._has_new_pieces = self.is_generator = False
         self._last_cost: Cost | None = None
+        self._redis_ahead_s = 0.0
 
     def info(self) -> ModelInfo:
         cost = (self.engine.cost() if self.engine is not None else None) or self._last_cost
@@ -150,6 +151,7 @@ class HostedModel(Hosted):
             writer = self._logs[opened.id] = LogWriter(job, self.version)
             is_urgent = job.record.level == LEVELS["high"] and self._holds_low_jobs()
             opened = replace(opened, tokens=writer.tokens, is_urgent=is_urgent)
+            self._redis_ahead_s = now - time.monotonic()
         self.held[opened.id] = job.record
         if has_files(job):
             self.files.fetch(job.record, opened)
@@ -198,6 +200,7 @@ class HostedModel(Hosted):
         if self.engine:
             results += self.engine.step()
             self._has_new_pieces = self.is_generator
+            self._note_first_tokens(self.engine.generating())
             if self.is_generator and (ids := [r.id for r in self.held.values() if r.streamed]):
                 self._read_pieces()
                 events = [(job_id, entry) for job_id in ids for entry in self._logs[job_id].take()]
@@ -227,6 +230,14 @@ class HostedModel(Hosted):
         if paths:
             self.files.outputs[record.id] = paths
         return record, outcome
+
+    def _note_first_tokens(self, ids: list[str]) -> None:
+        for job_id in ids:
+            # One that goes on from a lost replica's tokens had its first at an unknown time.
+            if (record := self.held[job_id]).first_token_at is None and not self._logs[
+                job_id
+            ].tokens:
+                record.first_token_at = round(time.monotonic() + self._redis_ahead_s, 6)
 
     def _folder(self, job_id: str) -> Path:
         return self.files.folder(self.held[job_id]).subfolder("output")

@@ -81,6 +81,9 @@ class Metered(Engine):
     def pieces(self) -> list[Piece]:
         return self._engine.pieces()
 
+    def generating(self) -> list[str]:
+        return self._engine.generating()
+
     def progress(self) -> list[Progress]:
         return self._engine.progress()
 

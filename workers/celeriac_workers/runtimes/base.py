@@ -155,6 +155,10 @@ class Engine(ABC):
         """The new text of the jobs that the last step advanced. Only asking has a cost."""
         return []
 
+    def generating(self) -> list[str]:
+        """The ids of the jobs that the last step advanced, and that have a token by now."""
+        return []
+
     def progress(self) -> list[Progress]:
         """Of the jobs whose progress has changed since the last call."""
         return []

@@ -87,6 +87,9 @@ class GenerationEngine(Engine):
     def pieces(self) -> list[Piece]:
         return [piece for job in self._advanced if (piece := job.piece())]
 
+    def generating(self) -> list[str]:
+        return [job.id for job in self._advanced]
+
     def drop(self, job_id: str) -> None:
         if (job := self._jobs.pop(job_id, None)) and not job.search.result:
             self._scheduler.remove(job)

@@ -98,6 +98,9 @@ class UpstreamEngine(Engine):
                 job.taken += len(text)
         return pieces
 
+    def generating(self) -> list[str]:
+        return [job.id for job in self._advanced if job.text]
+
     def drop(self, job_id: str) -> None:
         if job_id in self._jobs:
             _, task = self._jobs.pop(job_id)
