@@ -73,7 +73,7 @@ test-lowest: install
 	CELERIAC_BUILD_KERNELS=0 $(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct \
 	  --excludes $(LOWEST)/borrowed.txt --editable '.[all]'
 	$(BIN)/$(PRINT_PACKAGES) > "$$($(LOWEST)/bin/$(PRINT_PACKAGES))/borrowed.pth"
-	$(LOWEST)/bin/python -m pytest $(or $(ARGS),$(QUICK_TESTS))
+	$(LOWEST)/bin/python -m pytest --disable-plugin-autoload -p timeout $(or $(ARGS),$(QUICK_TESTS))
 
 # Needs only torch, transformers and pytest, so it also runs where nothing can be installed.
 test-gpu:

@@ -15,10 +15,10 @@ import pytest
 import yaml
 
 from tests.deploy import queries
-from tests.deploy.compose import PASSWORDS, SERVICES, Deployment, interpolate
+from tests.deploy.compose import PASSWORDS, SERVICES, Deployment, SentinelDeployment, interpolate
 from tests.harness import ROOT, Api, eventually, free_port
 
-OVERLAYS = ["base", "keda"]
+OVERLAYS = ["base", "keda", "sentinel"]
 
 
 def attempt(*command, **options):
@@ -36,7 +36,7 @@ def dotenv(tmp_path):
     """.env.example, filled in."""
     text = (ROOT / ".env.example").read_text()
     file = tmp_path / ".env"
-    file.write_text(re.sub(r"^\w+=$", r"\g<0>filled", text, flags=re.MULTILINE))
+    file.write_text(re.sub(r"^#?(\w+_PASSWORD=)$", r"\1filled", text, flags=re.MULTILINE))
     return file
 
 
@@ -46,15 +46,26 @@ def compose_config(dotenv):
     return attempt(*command, "config", "--format", "json", cwd=ROOT, env={})
 
 
-def test_compose_reads_its_file_as_the_tests_do(dotenv):
+@pytest.mark.parametrize("services", [SERVICES, SentinelDeployment.services])
+def test_compose_reads_its_files_as_the_tests_do(dotenv, services):
+    if services is not SERVICES:
+        dotenv.write_text(dotenv.read_text().replace("#COMPOSE_FILE", "COMPOSE_FILE"))
     done = compose_config(dotenv)
     assert (done.returncode, done.stderr) == (0, "")
 
-    values = dict.fromkeys(PASSWORDS, "filled")
-    for name, service in json.loads(done.stdout)["services"].items():
-        ours = SERVICES[name]["environment"]
+    values = dict.fromkeys([*PASSWORDS, "SENTINEL_PASSWORD"], "filled")
+    theirs = json.loads(done.stdout)["services"]
+    assert theirs.keys() == services.keys()
+    for name, service in theirs.items():
+        ours = services[name]["environment"]
         assert service["environment"] == {key: interpolate(ours[key], values) for key in ours}
+        for key in ("entrypoint", "command"):
+            words = [interpolate(word, values) for word in services[name].get(key, [])]
+            assert (service.get(key) or []) == words
         assert "healthcheck" in service or name == "migrate"
+    mounts = [mount for service in theirs.values() for mount in service.get("volumes", [])]
+    data = [mount["source"] for mount in mounts if mount["target"] == "/data"]
+    assert sorted(data) == sorted(name for name in theirs if name.startswith(("redis", "sentinel")))
 
 
 @pytest.mark.parametrize("password", PASSWORDS)
@@ -173,11 +184,12 @@ def test_the_dry_run_refuses_a_mistake(kubectl, right, wrong, complaint):
     assert complaint in done.stderr
 
 
-def test_the_pods_refer_only_to_what_exists(kubectl, dotenv):
+@pytest.mark.parametrize("overlay", ["keda", "sentinel"])
+def test_the_pods_refer_only_to_what_exists(kubectl, dotenv, overlay):
     """What the API server leaves to the nodes: secrets' keys, $(VARIABLES) and models' names."""
     create = ["create", "secret", "generic", "celeriac", f"--from-env-file={dotenv}"]
     secret = json.loads(run(*kubectl, *create, "--dry-run=server", "-ojson"))["data"]
-    resources = list(yaml.safe_load_all(rendered("keda")))
+    resources = list(yaml.safe_load_all(rendered(overlay)))
     pods = {
         resource["metadata"]["name"]: resource["spec"]["template"]["spec"]
         for resource in resources
