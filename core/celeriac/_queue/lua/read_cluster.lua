@@ -13,9 +13,8 @@ local function oldest_s(model)
   return oldest
 end
 
-local backlogs, paused = {}, {}
+local backlogs = {}
 for _, model in ipairs(call('HKEYS', key.specs)) do
-  if is_paused(model) then table.insert(paused, model) end
   if filled_lists(model) > 0 or next(batches_of(model)) then
     local backlog = backlog_of(model)
     backlog.oldest_s = oldest_s(model)
@@ -23,4 +22,5 @@ for _, model in ipairs(call('HKEYS', key.specs)) do
   end
 end
 local live = call('ZRANGE', key.lease_ends, now, '+inf', 'BYSCORE')
+local paused = call('SMEMBERS', key.paused)
 return { call('HVALS', key.specs), get_all(live, key.replicas), cmsgpack.pack(backlogs), paused }

@@ -24,6 +24,7 @@ local key = {
   specs = 'celeriac:specs', -- hash: model -> its spec; until the model is removed
   signatures = 'celeriac:signatures', -- hash: model -> tensors in and out; likewise
   removed = 'celeriac:removed', -- set: removed models; until their jobs have been failed
+  paused = 'celeriac:paused', -- set: the models whose totals say so, to list them; until resumed
   lease_ends = 'celeriac:lease_ends', -- sorted set: replica -> end of its lease; until released
   replicas = 'celeriac:replicas', -- hash: replica -> its state and costs; likewise
   last_tick = 'celeriac:last_tick', -- string: when Redis was last seen to be serving
