@@ -62,18 +62,20 @@ endif
 	$(BIN)/pytest --numprocesses 4 --dist loadfile $(ARGS)
 
 # The quick tests, with each direct dependency at the lowest version that pyproject.toml allows.
-# torch and the test tools are borrowed from .venv, since another torch is a download of GBs.
+# torch is that of .venv, since another is a download of several GB.
 LOWEST := .venv/lowest
-PRINT_PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+LOWEST_INSTALL := CELERIAC_BUILD_KERNELS=0 $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)
 QUICK_TESTS := tests/units tests/queue tests/system/test_jobs.py tests/cli/test_commands.py tests/test_celery.py
 test-lowest: install
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet uv
-	echo torch > $(LOWEST)/borrowed.txt
-	CELERIAC_BUILD_KERNELS=0 $(LOWEST)/bin/uv pip install --python $(LOWEST) --resolution lowest-direct \
-	  --excludes $(LOWEST)/borrowed.txt --editable '.[all]'
-	$(BIN)/$(PRINT_PACKAGES) > "$$($(LOWEST)/bin/$(PRINT_PACKAGES))/borrowed.pth"
-	$(LOWEST)/bin/python -m pytest --disable-plugin-autoload -p timeout $(or $(ARGS),$(QUICK_TESTS))
+	ln -s $(abspath $(BIN)/..)/lib/*/site-packages/*torch* $(LOWEST)/lib/*/site-packages
+	$(LOWEST_INSTALL) --resolution lowest-direct --editable '.[all]' \
+	  $$($(BIN)/python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))')
+	$(LOWEST)/bin/pip freeze --exclude-editable --exclude torch > $(LOWEST)/versions.txt
+	$(LOWEST_INSTALL) --constraint $(LOWEST)/versions.txt \
+	  httpx hypothesis jsonschema-rs openai pytest pytest-timeout skl2onnx standardwebhooks
+	$(LOWEST)/bin/pytest $(or $(ARGS),$(QUICK_TESTS))
 
 # Needs only torch, transformers and pytest, so it also runs where nothing can be installed.
 test-gpu:

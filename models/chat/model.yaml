@@ -4,4 +4,4 @@ source: HuggingFaceTB/SmolLM2-135M-Instruct
 dtype: int16
 preload: false
 examples:
-  - messages: [{role: user, content: What is the capital of France?}]
+  - messages: [{role: user, content: "What is the capital of France?"}]
