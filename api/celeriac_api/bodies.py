@@ -14,11 +14,10 @@ from celeriac_api.budget import Reservation, reservation_of
 
 _COPIES = 3
 """The body, its job's payload, and the copy that is being searched or sent."""
-_QUICK_TO_PARSE_BYTES = 2**20
 # After this, a body counts only as far as it has come, so stalled uploads keep no room from others.
 _KEEP_ROOM_S = 2
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_UNPACK_BYTES = 2**16
+_PART_BYTES = 2**16
 
 
 async def receive_body(request: Request) -> bytes:
@@ -28,7 +27,7 @@ async def receive_body(request: Request) -> bytes:
     """
     reservation = reservation_of(request)
     reserve(reservation, int(header(request, b"content-length") or 0))
-    if reservation.size > _QUICK_TO_PARSE_BYTES:
+    if reservation.size > _COPIES * _PART_BYTES:
         body = await _receive_in_parts(request, reservation, None)
     elif (first := await request.receive()).get("more_body", True):
         body = await _receive_in_parts(request, reservation, first)
@@ -36,8 +35,7 @@ async def receive_body(request: Request) -> bytes:
         reserve(reservation, len(body := first["body"]))
     if (encoding := (header(request, b"content-encoding") or "").lower()) not in ("", "identity"):
         body = await _decompressed(body, encoding, reservation)
-    if len(body) > _QUICK_TO_PARSE_BYTES:
-        await reservation.budget.take_turn()
+    await reservation.take_turn()
     return body
 
 
@@ -81,9 +79,9 @@ async def _decompressed(packed: bytes, encoding: str, reservation: Reservation) 
         raise InvalidRequest(f"Content-Encoding must be gzip or deflate, not {encoding!r:.60}.")
     stream, source, body = zlib.decompressobj(_GZIP_OR_ZLIB), BytesIO(packed), BytesIO()
     while not stream.eof:
-        given = stream.unconsumed_tail or source.read(_UNPACK_BYTES)
+        given = stream.unconsumed_tail or source.read(_PART_BYTES)
         try:
-            part = stream.decompress(given, _UNPACK_BYTES)
+            part = stream.decompress(given, _PART_BYTES)
         except zlib.error as error:
             raise InvalidRequest(f"The body is not {encoding} data: {error}") from None
         if not (given or part):

@@ -30,7 +30,7 @@ class BodyBudget:
         self.largest = int(total * _LARGEST_SHARE)
         self.used = 0
         self._app = app
-        self._turn = asyncio.Lock()
+        self.turn = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["reservation"] = reservation = Reservation(self)
@@ -38,15 +38,6 @@ class BodyBudget:
             await self._app(scope, receive, send)
         finally:
             self.used -= reservation.size
-
-    async def take_turn(self) -> None:
-        """Call it before work that holds the event loop, and the GIL, until the caller next waits.
-
-        The next such work starts only once other requests have had the loop for as long.
-        """
-        await self._turn.acquire()
-        loop, started = asyncio.get_running_loop(), time.monotonic()
-        loop.call_soon(lambda: loop.call_later(time.monotonic() - started, self._turn.release))
 
 
 class Reservation:
@@ -69,6 +60,18 @@ class Reservation:
 
     def add(self, size: int) -> None:
         self.resize(self.size + size)
+
+    async def take_turn(self) -> None:
+        """Call it before work on the whole body, such as parsing, which holds the event loop.
+
+        A thread would not help, as parsers hold the GIL. So large requests do such work one at a
+        time, and after each piece the other requests have the loop for as long as it took.
+        """
+        if self.size > _MEDIUM_BYTES:
+            await self.budget.turn.acquire()
+            loop, started = asyncio.get_running_loop(), time.monotonic()
+            release = self.budget.turn.release
+            loop.call_soon(lambda: loop.call_later(time.monotonic() - started, release))
 
 
 def reservation_of(request: Request) -> Reservation:

@@ -4,9 +4,11 @@ uvicorn only closes connections that are idle between requests. A timer for each
 slow every job, so the server looks at all its connections once a second instead.
 """
 
+import asyncio
 import socket
 import sys
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 
@@ -20,21 +22,29 @@ from celeriac_api.reading import MAX_BODY_BYTES
 MAX_HEAD_BYTES = 64 * 2**10
 MAX_PIPELINED = 1000
 MIN_BYTES_PER_S = 1024
-# For all refused bodies together. At full speed, reading them would fill the event loop.
-_DISCARD_BYTES_PER_S = 256 * 2**20
+_PACE_S, _PARTS_AT_ONCE = 0.001, 2
 
 
 class RequestTimeout(CeleriacError):
     code = "request_timeout"
 
 
-@dataclass
-class Limits:
-    """What a server's connections share."""
+class Pacer:
+    """Lets refused bodies be read a part at a time. All at once, they would fill the event loop."""
 
-    timeout_s: int
-    discard_at: float = 0.0
-    """When the next part of a refused body may be read, on the event loop's clock."""
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], None]] = deque()
+
+    def add(self, resume: Callable[[], None]) -> None:
+        if not self._waiting:
+            asyncio.get_running_loop().call_later(_PACE_S, self._resume_some)
+        self._waiting.append(resume)
+
+    def _resume_some(self) -> None:
+        for _ in range(min(len(self._waiting), _PARTS_AT_ONCE)):
+            self._waiting.popleft()()
+        if self._waiting:
+            asyncio.get_running_loop().call_later(_PACE_S, self._resume_some)
 
 
 def seconds_behind(before: float, body_bytes: int) -> float:
@@ -49,9 +59,10 @@ def drop_readers_that_stop(listener: socket.socket, timeout_s: int) -> None:
 
 
 class BoundedProtocol(OneWriteProtocol):
-    def __init__(self, limits: Limits, **arguments: Any) -> None:
+    def __init__(self, timeout_s: int, pacer: Pacer, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._limits = limits
+        self._timeout_s = timeout_s
+        self._pacer = pacer
         self._is_in_body = False
         self._head_bytes = 0
         """Since the last end of a head or part of a body, so trailers count too."""
@@ -98,9 +109,10 @@ class BoundedProtocol(OneWriteProtocol):
                 self.transport.close()
 
     def on_response_complete(self) -> None:
-        if self._is_in_body and self.cycle.response_complete:
-            self.cycle.body = bytearray()
         super().on_response_complete()
+        if self._is_in_body and self.cycle.response_complete and not self.transport.is_closing():
+            self._pace_discarding(len(self.cycle.body))
+            self.cycle.body = bytearray()
 
     def check_progress(self) -> None:
         """Call it once a second. Time counts only while the gateway is waiting for the client."""
@@ -108,7 +120,7 @@ class BoundedProtocol(OneWriteProtocol):
         if not self._waits_for_client() and not body_bytes:
             return
         self._behind_s = seconds_behind(self._behind_s, body_bytes)
-        if self._behind_s <= (timeout_s := self._limits.timeout_s):
+        if self._behind_s <= (timeout_s := self._timeout_s):
             return
         if self._is_in_body:
             message = f"The body came at under {MIN_BYTES_PER_S} bytes a second for {timeout_s} s."
@@ -129,11 +141,10 @@ class BoundedProtocol(OneWriteProtocol):
         return False
 
     def _pace_discarding(self, size: int) -> None:
-        limits, now = self._limits, self.loop.time()
         self._discarded_bytes += size
-        limits.discard_at = max(limits.discard_at, now) + size / _DISCARD_BYTES_PER_S
-        self.flow.pause_reading()
-        self.loop.call_later(limits.discard_at - now, self._resume_reading)
+        if not self.flow.read_paused:
+            self.flow.pause_reading()
+            self._pacer.add(self._resume_reading)
 
     def _resume_reading(self) -> None:
         if not self.transport.is_closing():

@@ -50,6 +50,7 @@ async def read_body(request: Request) -> bytes:
     """For a route that parses all of the body, and keeps the objects until it answers."""
     body = await receive_body(request)
     reservation_of(request).add(parsed_bytes(body))
+    await reservation_of(request).take_turn()
     return body
 
 
@@ -77,6 +78,7 @@ async def read_submission(request: Request) -> Submission:
         # The input stays text, but params become objects.
         if len(body) - len(job.input) > _USUAL_OPTIONS_BYTES:
             reservation_of(request).add(parsed_bytes(msgspec.json.encode(job.params)))
+        await reservation_of(request).take_turn()
         return _submission(request, job)
     except InvalidRequest:
         if body.removeprefix(BOM_UTF8).lstrip().startswith((b"{", b"[")):

@@ -17,7 +17,7 @@ from celeriac._repository import read_repository
 from celeriac._settings import Settings
 from celeriac_api.app import create_app
 from celeriac_api.budget import BodyBudget
-from celeriac_api.connections import BoundedProtocol, Limits, drop_readers_that_stop
+from celeriac_api.connections import BoundedProtocol, Pacer, drop_readers_that_stop
 from celeriac_api.gateway import Gateway
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _TICKS_PER_S = 10  # Of uvicorn's main loop.
 class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
         settings = gateway.settings
-        protocol: Any = partial(BoundedProtocol, Limits(settings.client_timeout_s))
+        protocol: Any = partial(BoundedProtocol, settings.client_timeout_s, Pacer())
         app: ASGIApp = BodyBudget(create_app(gateway), settings.body_budget)
         if tracing.spans:
             from celeriac_api.tracing import TraceRequests

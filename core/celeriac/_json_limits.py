@@ -10,7 +10,7 @@ MAX_JSON_BYTES = 16 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 2**20
 """Arrays and objects. An empty one takes three bytes in a body, and twenty times that in memory."""
-_ITEM_BYTES, _CONTAINER_BYTES = 80, 250
+_ITEM_BYTES, _CONTAINER_BYTES = 80, 350
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _STRING = re.compile(rb'"[^"]*"?')
@@ -18,8 +18,8 @@ _STRING = re.compile(rb'"[^"]*"?')
 
 def parsed_bytes(body: bytes) -> int:
     """About how much memory the body takes as Python objects, while they are made into jobs."""
-    # One wide character makes all of its string wide.
-    width = 1 if body.isascii() and b"\\u" not in body else 4
+    # One wide character makes all of its string wide, and the encoder adds a copy in UTF-8.
+    width = 1 if body.isascii() and b"\\u" not in body else 5
     containers = body.count(b"[") + body.count(b"{")
     return width * len(body) + _ITEM_BYTES * body.count(b",") + _CONTAINER_BYTES * containers
 

@@ -50,6 +50,7 @@ async def run(
         if (copied := len(works) * len(msgspec.json.encode(works[0].params))) > MAX_BODY_BYTES:
             raise TooLarge(f"The parameters are too large to be copied into {len(works)} jobs.")
         reservation_of(request).add(2 * copied + len(works) * _WAITING_JOB_BYTES)
+    await reservation_of(request).take_turn()
     submissions = [
         Submission(model, msgspec.Raw(values.encode(work.input)), work.params, priority, deadline_s)
         for work in works
