@@ -26,6 +26,7 @@ async def page() -> Response:
         swagger_js_url=f"docs/{_SCRIPT}",
         swagger_css_url=f"docs/{_STYLE}",
         swagger_favicon_url=f"docs/{_ICON}",
+        swagger_ui_parameters={"defaultModelsExpandDepth": 0},
     )
 
 

@@ -17,8 +17,8 @@ REFUSALS = {
         "A worker has a fixed number of replicas. Use Grow and Shrink, or `replicas` in model.yaml."
     ),
     "rate_limit": (
-        "A model has no rate limit. Bound its backlog with `queue` in model.yaml, or a caller's with "
-        "`celeriac keys create --max-queued`."
+        "A model has no rate limit. Bound its backlog with `queue` in model.yaml, or a "
+        "caller's with `celeriac keys create --max-queued`."
     ),
     "time_limit": "A model's time limit is `timeout_s` in its model.yaml.",
     "revoke_by_stamped_headers": "Jobs are revoked by their ids only.",

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import warnings
 from typing import Any
 
 from celery.concurrency.base import BasePool
@@ -25,6 +26,8 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
         # They log every try at reconnecting, with its traceback. The renewer logs an outage once.
         for name in ("celery.worker.consumer", "kombu"):
             logging.getLogger(name).setLevel(logging.CRITICAL + 1)
+        # At each lost connection it gives advice on late acknowledgement, which we don't use.
+        warnings.filterwarnings("ignore", r"\s*In Celery 5\.1 we introduced")
         _, hostname = self.options["initargs"]
         self.redis = BlockingConnection(self._settings.redis)
         self.supervisor = Supervisor(self._settings, hostname)

@@ -15,6 +15,7 @@ from celeriac.errors import StoreUnavailable
 from celeriac_workers.bridge.commands import REFUSALS
 
 _JOB_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}")
+_NEEDS_LOGIN = "Flower's buttons need a login. Start it with FLOWER_BASIC_AUTH=user:password."
 
 
 class Ready(web.RequestHandler):
@@ -53,14 +54,15 @@ class TaskSearch(task_views.TasksDataTable):  # type: ignore[misc]
         super().get()
 
 
-class Revoke(control.ControlHandler):  # type: ignore[misc]
+class Revoke(control.TaskRevoke):  # type: ignore[misc]
     """Flower's own asks the workers, and says "Revoked" even if there are none."""
 
     @web.authenticated
     async def post(self, job_id: str) -> None:
         app = self.application
-        if app.options.read_only:
-            raise web.HTTPError(403, "Read only mode is enabled")
+        if app.options.read_only or app.rows.is_foreign(job_id):
+            await super().post(job_id)
+            return
         try:
             await lookup.revoke(app.redis, [job_id])
             await app.rows.look_up(job_id)
@@ -77,10 +79,23 @@ class Limit(control.ControlHandler):  # type: ignore[misc]
 
     @web.authenticated
     def post(self, kind: str, _name: str) -> None:
-        self.set_status(403)
-        # The page reads this one reply as HTML.
-        is_timeout = kind == "timeout"
-        self.write(f"<p>{REFUSALS['time_limit']}</p>" if is_timeout else REFUSALS["rate_limit"])
+        _refuse(self, 403, REFUSALS["time_limit" if kind == "timeout" else "rate_limit"])
+
+
+class NeedsLogin(web.RequestHandler):
+    """Flower's own refusal advises opening its API, which any web page could then call."""
+
+    def check_xsrf_cookie(self) -> None:
+        """Nothing is done here that a forged request could abuse."""
+
+    def prepare(self) -> None:
+        _refuse(self, 401, _NEEDS_LOGIN)
+
+
+def _refuse(handler: web.RequestHandler, status: int, reason: str) -> None:
+    handler.set_status(status)
+    # The page reads this one reply as HTML.
+    handler.finish(f"<p>{reason}</p>" if "/task/timeout/" in handler.request.path else reason)
 
 
 class WorkerPage(workers.WorkerView):  # type: ignore[misc]
@@ -98,7 +113,9 @@ class _EveryQueue:
     application: Any
 
     def get_active_queue_names(self) -> list[str]:
-        return sorted(map(task_name, self.application.rows.models))
+        served = self.application.workers.values()
+        names = {queue["name"] for worker in served for queue in worker.get("active_queues", [])}
+        return sorted(names.union(map(task_name, self.application.rows.models)))
 
 
 class BrokerPage(_EveryQueue, broker.BrokerView):  # type: ignore[misc]

@@ -14,6 +14,7 @@ from typing import Any
 from celery.states import PENDING, READY_STATES, STARTED
 
 from celeriac._jobs import Record
+from celeriac._messages import task_name
 from celeriac._queue import keys, states
 from celeriac._queue.connection import Connection
 from celeriac_workers import events
@@ -26,7 +27,9 @@ _MAX_UNREAD_EVENTS = 30_000
 # A replica's events may come this long after Redis has the outcome.
 _EVENT_DELAY_S = 2.0
 
-_ENDINGS = ("task-succeeded", "task-failed", "task-revoked", "task-retried")
+_ENDINGS = ("task-succeeded", "task-failed", "task-revoked")
+# A client's `task-sent` has the input in it, and Redis shows when a job waits again.
+_IGNORED = ("task-sent", "task-retried")
 _NO_WORKER = ""
 _UNKNOWN = "UNKNOWN"
 _GONE = {"type": "task-unknown", "exception": "purged, or no longer in Redis"}
@@ -48,7 +51,11 @@ class Rows:
         self._redis = redis
         self._unread: deque[Event] = deque(maxlen=_MAX_UNREAD_EVENTS)
         # In the order in which they are to be read. Flower may have saved some before a restart.
-        self._open = {job_id: _OpenRow() for job_id, task in state.tasks.items() if not task.ready}
+        self._open = {
+            job_id: _OpenRow()
+            for job_id, task in state.tasks.items()
+            if not (task.ready or _is_foreign(task.name))
+        }
         self._heads: dict[str, str] = {}
         self._next_listing = 0.0
 
@@ -74,20 +81,24 @@ class Rows:
     async def look_up(self, job_id: str) -> None:
         """Give any job that Redis knows a row, or bring its row up to date."""
         (found,) = await states.read(self._redis, [job_id])
-        if found:
+        if found and not self.is_foreign(job_id):
             self._show(found)
             if not self._state.tasks[job_id].ready:
                 self._open.setdefault(job_id, _OpenRow())
 
+    def is_foreign(self, task_id: str) -> bool:
+        """A task of another Celery application on this Redis, which is left to stock Flower."""
+        task = self._state.tasks.get(task_id)
+        return task is not None and _is_foreign(task.name)
+
     def _take(self, event: Event) -> None:
-        if not event["type"].startswith("task-"):
+        job_id = event.get("uuid", "")
+        task = self._state.tasks.get(job_id)
+        if not job_id or _is_foreign(event.get("name")) or self.is_foreign(job_id):
             self._state.event(event)
-            return
-        job_id, task = event["uuid"], self._state.tasks.get(event["uuid"])
-        # A client's `task-sent` has the input in it.
-        if event["type"] == "task-sent" or (task and task.ready):
-            return
-        if event["type"] in _ENDINGS:
+        elif event["type"] in _IGNORED or (task and task.ready):
+            pass
+        elif event["type"] in _ENDINGS:
             if task:
                 self._open.setdefault(job_id, _OpenRow()).ending = event
         elif not task or task.state != STARTED:
@@ -112,7 +123,7 @@ class Rows:
         if task.ready:
             return False
         if found is None:
-            if row.ending and row.ending["type"] != "task-retried":
+            if row.ending:
                 self._apply(row.ending, row.ending["hostname"])
             elif job_id in self._heads or _awaits_events(row):
                 return True
@@ -120,20 +131,23 @@ class Rows:
                 self._apply(_GONE | {"uuid": job_id}, _worker_of(task))
             return False
         # Only a replica's events can say where a job ran, once it has ended.
-        ran_unseen = found.record.finished_at and found.record.started_at and not task.worker
-        if not (ran_unseen and _awaits_events(row)):
+        ran_unseen = found.record.finished_at and _is_new_attempt(found.record, task.started)
+        if not (ran_unseen and not row.ending and _awaits_events(row)):
             self._show(found, row.ending)
         return not task.ready
 
     def _show(self, found: states.JobState, ending: Event | None = None) -> None:
         task = self._state.tasks.get(found.record.id)
-        is_new = task is None or task.state == _UNKNOWN
-        news = changes(None if is_new else task.state, task and task.started, found.record)
+        is_new, start = task is None or task.state == _UNKNOWN, task and task.started
+        news = _changes(None if is_new else task.state, start, found.record)
         # The record of a large result is not read, and then the replica's event says more.
         if news and ending and not found.record.model and ending["type"] == news[-1]["type"]:
             news[-1] = ending
+        worker = _worker_of(task)
+        if _is_new_attempt(found.record, start):
+            worker = found.worker or (ending["hostname"] if ending else _NO_WORKER)
         for event in news:
-            self._apply(event, found.worker or _worker_of(task))
+            self._apply(event, worker)
 
     def _apply(self, event: Event, worker: str) -> None:
         now, state = time.time(), self._state
@@ -148,20 +162,28 @@ class Rows:
             del state.workers[worker]
 
 
-def changes(shown: str | None, shown_start: float | None, record: Record) -> list[Event]:
+def _changes(shown: str | None, shown_start: float | None, record: Record) -> list[Event]:
     """The events that bring a row from the state that it shows to that of the job's record."""
     if shown in READY_STATES:
         return []
     if record.status == "queued" and shown == STARTED:
         return [events.ended(record, "deferred", None)]
     news = []
-    if record.started_at and record.started_at != shown_start:
+    if _is_new_attempt(record, shown_start):
         news = events.begun(record)
     elif shown is None and record.model:
         news = [events.received(record)]
     if record.status not in ("queued", "running"):
         news.append(events.ended(record, record.status, record.error))
     return news
+
+
+def _is_foreign(name: str | None) -> bool:
+    return name is not None and not name.startswith(task_name(""))
+
+
+def _is_new_attempt(record: Record, shown_start: float | None) -> bool:
+    return record.started_at not in (None, shown_start)
 
 
 def _awaits_events(row: _OpenRow) -> bool:

@@ -1,6 +1,7 @@
 """Runs Flower in this process."""
 
 import logging
+import os
 import signal
 import sys
 import time
@@ -10,6 +11,7 @@ from flower.app import Flower, rewrite_handler
 from flower.command import apply_env_options, extract_settings
 from flower.options import options
 from flower.urls import settings as web_settings
+from flower.utils import strtobool
 from tornado.ioloop import IOLoop, PeriodicCallback
 
 from celeriac._logs import Outage
@@ -63,6 +65,9 @@ class _Flower(Flower):  # type: ignore[misc]
         self._outage = listener.outage = Outage(log, "Redis")
         listener.on_event = self.rows.hear
         routes = handlers.ROUTES
+        is_open = strtobool(os.environ.get("FLOWER_UNAUTHENTICATED_API") or "false")
+        if not (options.basic_auth or options.auth or is_open):
+            routes = [(r"/api/.*", handlers.NeedsLogin), *routes]
         if options.url_prefix:
             routes = [rewrite_handler(route, options.url_prefix) for route in routes]
         self.add_handlers(".*", [("/ready", handlers.Ready), *routes])
