@@ -55,6 +55,10 @@ def test_every_role_and_a_stock_client_follow_the_sentinels_to_a_new_primary(sta
         return any(job_id in page for job_id in later_jobs)
 
     eventually(flower_shows_a_later_job)
+    worker = eventually(
+        lambda: httpx.get(f"{flower}/api/workers?refresh=1", trust_env=False).json()
+    )
+    assert pair.PASSWORD not in str(worker) + httpx.get(f"{flower}/broker", trust_env=False).text
     eventually(lambda: not stack.redis.exists("celeriac:outcomes") and not stack.leftovers())
     assert [role.popen.poll() for role in roles] == [None] * 4
     assert not any(pair.PASSWORD in role.log() for role in roles)
