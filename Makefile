@@ -65,16 +65,17 @@ endif
 # torch is that of .venv, since another is a download of several GB.
 LOWEST := .venv/lowest
 LOWEST_INSTALL := CELERIAC_BUILD_KERNELS=0 $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)
+TORCH_NEEDS := filelock jinja2 networkx sympy
+TEST_TOOLS := httpx hypothesis jsonschema-rs openai pytest pytest-timeout skl2onnx standardwebhooks
 QUICK_TESTS := tests/units tests/queue tests/system/test_jobs.py tests/cli/test_commands.py tests/test_celery.py
 test-lowest: install
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet uv
+	echo torch > $(LOWEST)/borrowed.txt
+	$(LOWEST_INSTALL) --resolution lowest-direct --excludes $(LOWEST)/borrowed.txt --editable '.[all]'
+	$(LOWEST)/bin/pip freeze --exclude-editable > $(LOWEST)/versions.txt
+	$(LOWEST_INSTALL) --constraint $(LOWEST)/versions.txt $(TORCH_NEEDS) $(TEST_TOOLS)
 	ln -s $(abspath $(BIN)/..)/lib/*/site-packages/*torch* $(LOWEST)/lib/*/site-packages
-	$(LOWEST_INSTALL) --resolution lowest-direct --editable '.[all]' \
-	  $$($(BIN)/python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))')
-	$(LOWEST)/bin/pip freeze --exclude-editable --exclude torch > $(LOWEST)/versions.txt
-	$(LOWEST_INSTALL) --constraint $(LOWEST)/versions.txt \
-	  httpx hypothesis jsonschema-rs openai pytest pytest-timeout skl2onnx standardwebhooks
 	$(LOWEST)/bin/pytest $(or $(ARGS),$(QUICK_TESTS))
 
 # Needs only torch, transformers and pytest, so it also runs where nothing can be installed.
