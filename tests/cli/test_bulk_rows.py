@@ -141,19 +141,29 @@ def test_a_line_past_the_limit_is_refused(read, monkeypatch):
         read("in.txt", "a\n" + "b" * 101)
 
 
-@pytest.mark.parametrize("form", ["BOM", "one column with bare commas"])
-def test_a_table_of_one_column_needs_no_name_for_it(read, form):
-    texts = ["Good, really; good", "Fine", "Bad", "Café"]
-    delimiter = "," if form == "BOM" else "\t"
-
-    assert read("in.csv", "\ufeff" + table(["text"], texts, delimiter=delimiter)) == texts
+@pytest.mark.parametrize(
+    "content",
+    [
+        '\ufefftext\n"Good, really"\nBad\nCafé\n',
+        "Review text\nGood, really\nBad\n\nCafé\n\n",
+        'text,\n"Good, really",\nBad,\nCafé,',
+    ],
+)
+def test_a_table_of_one_column_needs_no_name_for_it(read, content):
+    assert read("in.csv", content) == ["Good, really", "Bad", "Café"]
 
 
 @pytest.mark.parametrize(
     "content",
-    [table(), "Reviews\n\ntext\na\n", "Reviews\nOf 2026\n" + table(delimiter=";") + "Total\n"],
-    ids=["two columns", "a title", "a title of two lines"],
+    [
+        table(),
+        'Reviews\n""\ntext\na\n',
+        "Reviews\nOf 2026\n" + table(delimiter=";") + "Total\n",
+        "Reviews\nOf 2026\n\ntext\na\n",
+        "# Source: shop\ntext\na\n",
+        "It was very good.\nBad\n",
+    ],
 )
-def test_a_table_that_may_have_more_columns_or_a_title_still_needs_one(read, content):
+def test_a_table_that_may_have_more_columns_a_title_or_no_header_still_needs_one(read, content):
     with pytest.raises(BadFile, match="Name the column"):
         read("in.csv", content)

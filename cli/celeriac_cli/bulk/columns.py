@@ -1,6 +1,7 @@
 """Finds a column by its name, and with it a table's header and delimiter. Pure."""
 
 import csv
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,8 @@ from dataclasses import dataclass
 from celeriac._rows import BadFile
 
 HEADER_WITHIN_LINES = 30
+_TITLE_LINES = 2
+_COLUMN_NAME = re.compile(r"\w[\w.-]*( [\w.()-]+){0,2}")
 _DELIMITERS = ",;\t|"
 # A header of one column shows no delimiter, so none may split its rows. Decoding never gives this.
 _NO_DELIMITER = "\ud800"
@@ -45,12 +48,13 @@ def find_header(top: list[str], column: str | None) -> Header:
     if not rows:
         raise BadFile("It has no header row.")
     if not column and _heads_the_only_column(rows, top):
-        return Header(rows[0].line, _NO_DELIMITER, rows[0].names, is_confirmed=False)
+        found = rows[:1]
     if not found:
         likeliest = max(rows, key=lambda row: (row.is_confirmed and _filled(row) > 1, -row.line))
         hint = f" Line {likeliest.line} has: {listed(likeliest.names)}."
         if not column:
-            raise BadFile(f"Name the column to send, with --column.{hint}")
+            doubt = " That may be a title, or data." if _filled(likeliest) == 1 else ""
+            raise BadFile(f"Name the column to send, with --column.{hint}{doubt}")
         raise BadFile(f"No column is named {column!r}.{hint}")
 
     header = found[0]
@@ -83,13 +87,15 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[Header]:
 
 
 def _heads_the_only_column(rows: list[Header], top: list[str]) -> bool:
-    """Whether the first row is one name, and no title: above a blank line, or a wider table."""
+    """Whether the first row is one name, and not data, a comment, or a title over a table."""
     first = rows[0]
-    if len(first.names) > 1 or (top[first.line :] and not top[first.line].strip()):
+    following = top[first.line : -1][:_TITLE_LINES]
+    is_set_apart = not all(line.strip(f'{_DELIMITERS}" \n') for line in following)
+    if _filled(first) > 1 or not _COLUMN_NAME.fullmatch(first.names[0].strip()) or is_set_apart:
         return False
     below = [row for row in rows if row.line > first.line]
     counts = Counter(row.delimiter for row in below)
-    shapes = Counter((row.delimiter, len(row.names)) for row in below if len(row.names) > 1)
+    shapes = Counter(_shape(row) for row in below if _filled(row) > 1)
     return all(n == 1 or 2 * n <= counts[delimiter] for (delimiter, _), n in shapes.items())
 
 
