@@ -11,6 +11,7 @@ from ipaddress import ip_network
 import pytest
 from standardwebhooks import Webhook
 
+from benchmarks import load
 from celeriac._webhook_targets import check_url, is_allowed
 from celeriac.errors import InvalidRequest
 from celeriac_workers.keeper.webhooks import signature
@@ -113,6 +114,29 @@ def test_a_slow_receiver_holds_up_no_other_and_410_ends_the_tries(api, keeper, r
         eventually(lambda: "it answered 410" in keeper.log())
     ((body, _),) = receiver.received["/gone"]
     assert json.loads(body)["error"]["code"] == "invalid_input"
+
+
+def test_webhooks_that_wait_for_a_slow_receiver_cost_no_calls(api, shared_stack, receiver):
+    redis, due, count = shared_stack.redis, "celeriac:webhooks:due", 300
+    with Receiver() as slow:
+        slow.may_answer.clear()
+        request = load.post("/v1/models/echo/jobs", {"input": 1, "webhook": slow.url + "/slow"})
+        load.closed_loop(api.port, lambda _: request, clients=50, count=count)
+        eventually(lambda: redis.zcard(due) == count)
+        api.queue("echo", 1, webhook=receiver.url + "/quick")
+        keeper = shared_stack.keeper(**LOOPBACK)
+        eventually(lambda: receiver.received["/quick"] and redis.zcard(due) == count)
+
+        last, due_at = redis.zrange(due, -1, -1, withscores=True)[0]
+        reads = redis.info("commandstats")["cmdstat_getrange"]["calls"]
+        eventually(lambda: redis.zscore(due, last) > due_at)  # The keeper renews its hold.
+        # Those that were in flight may have timed out, and made way for the next.
+        assert redis.info("commandstats")["cmdstat_getrange"]["calls"] - reads < count / 3
+
+        slow.may_answer.set()
+        eventually(lambda: not redis.zcard(due))
+        keeper.kill_tree()
+        assert len({headers["webhook-id"] for _, headers in slow.received["/slow"]}) == count
 
 
 def test_the_address_that_is_dialled_is_judged_not_the_name(api, shared_stack, receiver):

@@ -1,9 +1,11 @@
 """Work that follows an outcome. It is posted atomically with the outcome and done at least once."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from celeriac._queue.connection import Connection
+from celeriac._queue.lookup import CHUNK
 
 Outbox = Literal["webhooks", "continuations"]
 
@@ -22,6 +24,14 @@ async def take(redis: Connection, outbox: Outbox, limit: int, hold_s: float) -> 
     if reply:
         await redis.await_replica()
     return [Entry(outbox, job_id.decode(), key, tries) for job_id, key, tries in reply]
+
+
+async def hold(redis: Connection, outbox: Outbox, held: Collection[str], hold_s: float) -> None:
+    """Keep taken jobs from falling due. One that leaves `held` meanwhile is let be."""
+    ids = list(held)
+    for start in range(0, len(ids), CHUNK):
+        some = [job_id for job_id in ids[start : start + CHUNK] if job_id in held]
+        await redis.script("outbox_hold", outbox=outbox, ids=some, hold_s=hold_s)
 
 
 async def close(redis: Connection, entry: Entry) -> None:
