@@ -15,7 +15,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -133,6 +133,7 @@ class FileStore:
         ):
             while chunk := file.read(_READ_BYTES):
                 yield chunk
+        _health.worked()
 
     def read_whole(self, owner: str | None, name: str) -> bytes:
         return b"".join(self.read(owner, name))
@@ -152,6 +153,7 @@ class FileStore:
         """Each file's owner and name. Others' files in the same place are left out."""
         with _reaching_store(missing_is_outage=True):
             found = self._storage.find(f"{self._root}/{self._FOLDER}")
+        _health.worked()
         paths = [path.split("/")[-2:] for path in found]
         return [
             (None if owner == _ANONYMOUS else owner, name)
@@ -192,6 +194,8 @@ class FileStore:
                 "CELERIAC_FILES_URL needs the S3 library: pip install '.[s3]'"
             ) from error
         storage.retries = 2  # s3fs repeats what botocore has given up on.
+        # The read timeout starts only once a request's body has been sent.
+        storage.call_s3 = partial(storage.call_s3, timeout=CALL_TIMEOUT_S)
         return storage
 
 
@@ -229,6 +233,7 @@ class Writer:
                 # Models get a link to it, and other jobs may need it as it is.
                 with suppress(OSError):  # Some network file systems have no modes.
                     os.fchmod(self._file.fileno(), os.fstat(self._file.fileno()).st_mode & 0o444)
+        _health.worked()
 
     def write_all(self, chunks: Iterable[bytes]) -> None:
         with closing(self):
@@ -249,6 +254,7 @@ class _Health:
         return StoreUnavailable("The file store")
 
     def worked(self) -> None:
+        """For calls that surely reach the store. Opening a file on S3 does not."""
         if time.monotonic() - self._failed_at > _RECOVERED_AFTER_S:
             self._outage.end()
 
@@ -286,4 +292,3 @@ def _reaching_store(missing_is_outage: bool = False) -> Iterator[None]:
         if isinstance(error, FileNotFoundError) and not missing_is_outage:
             raise
         raise _health.failed(error) from error
-    _health.worked()
