@@ -20,7 +20,7 @@ def deployment(shared_stack):
     shared_stack.add_puppet("echo", batch={"max_size": 1})
     shared_stack.add_puppet("slow", {"load_gate": str(shared_stack.folder / "loaded")})
     # The model that KEDA scales, here with no worker.
-    shared_stack.add_puppet("pegasus")
+    shared_stack.add_model("pegasus", runtime="seq2seq", source="google/pegasus-xsum")
     deployment = Deployment(shared_stack, gateways=2, workers=2, CPU_MODELS="echo,slow")
     deployment.gateways[0].api.await_ready("echo", replicas=2)
     return deployment

@@ -60,7 +60,7 @@ def start(role: str, is_child: bool = False) -> None:
             spans = JobSpans(_provider.get_tracer("celeriac"))
             atexit.register(stop)
     except ImportError:
-        log.log(level, "Traces are off: OTEL_* variables need `pip install 'celeriac[otel]'`.")
+        log.log(level, "Traces are off: OTEL_* variables need `pip install '.[otel]'`.")
     except ValueError as error:
         log.log(level, "Traces are off: %s", error)
 

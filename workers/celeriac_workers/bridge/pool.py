@@ -8,6 +8,7 @@ from typing import Any
 from celery.concurrency.base import BasePool
 from celery.worker import heartbeat
 
+from celeriac import _tracing as tracing
 from celeriac._cluster import ReplicaInfo
 from celeriac._logs import configure_logging
 from celeriac._queue.blocking_connection import BlockingConnection
@@ -23,6 +24,7 @@ class ReplicaPool(BasePool):  # type: ignore[misc]
         super().__init__(*args, **options)
         self._settings = load_settings()
         configure_logging("worker", self._settings.log_level, self._settings.log_format)
+        tracing.start("worker")
         # They log every try at reconnecting, with its traceback. The renewer logs an outage once.
         for name in ("celery.worker.consumer", "kombu"):
             logging.getLogger(name).setLevel(logging.CRITICAL + 1)
