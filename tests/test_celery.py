@@ -221,8 +221,6 @@ def test_flower_shows_queue_lengths(api, flower, gate):
         queues = flower.get("/api/queues/length").json()["active_queues"]
         return {queue["name"]: queue["messages"] for queue in queues}
 
-    # Until a worker has answered one of Flower's inspections, it lists Celery's default queue.
-    eventually(lambda: lengths().keys() >= {"model.echo", "model.other"})
     assert lengths() == {"model.echo": 3, "model.other": 0}
 
 
@@ -249,6 +247,20 @@ def test_grow_shrink_and_restart_act_on_the_replicas(app, api):
 
     eventually(lambda: not is_running(old["pid"]))
     assert api.predict("echo", 1).status_code == 200
+
+
+def test_a_count_of_replicas_lasts_until_the_manifests_own_is_edited(app, api, shared_stack):
+    app.control.add_consumer("model.other")
+    app.control.cancel_consumer("model.echo")
+    api.await_ready("other", replicas=2)
+    eventually(lambda: not api.replicas("echo"))
+
+    shared_stack.add_puppet("echo", replicas=1)
+    app.control.pool_restart()
+
+    api.await_ready("echo")
+    (stats,) = ask(app).stats().values()
+    assert stats["pool"]["max-concurrency"] == 3
 
 
 def test_the_stock_worker_command_starts_from_the_variables(stack):

@@ -1,10 +1,16 @@
 """Flower and the API's docs as an operator meets them, in a real browser."""
 
+import time
+
 import celery
 import httpx
 import pytest
+from celery.events import Event
+from celery.events.state import State
 from playwright.sync_api import expect
 
+from celeriac._jobs import Record
+from celeriac_workers import events
 from tests.browser import open_page
 from tests.harness import eventually, free_port, is_running
 
@@ -74,6 +80,17 @@ def counts(api):
     return [len(api.replicas(name)) for name in ("echo", "other_model")]
 
 
+def test_a_long_wait_is_not_taken_for_a_wrong_clock(caplog):
+    now, state = time.time(), State()
+    record = Record("job", "echo", 2, 0, created_at=now - 3600, started_at=now - 600)
+
+    for fields in events.begun(record):
+        state.event(Event(**fields, hostname="worker", local_received=now, clock=0))
+
+    assert (state.tasks["job"].received, state.tasks["job"].started) == (now - 3600, now - 600)
+    assert "drift" not in caplog.text
+
+
 def test_a_failure_shows_its_class_and_where_to_read_the_rest(page, api, flower):
     job_id = api.queue("echo", {"do": "raise", "name": "Ada"})
 
@@ -138,7 +155,8 @@ def test_a_long_backlog_has_few_rows_and_any_job_is_found_by_its_id(page, api, f
     page.locator("input[type=search]").fill(last)
     expect(page.locator(f"tr[id='{last}']")).to_contain_text("RECEIVED")
     page.goto("/broker")
-    expect(page.locator("tr[id='model.echo']")).to_contain_text("130")
+    cells = ["model.echo", "130", "1", "130", "1", "—"]
+    expect(page.locator("tr[id='model.echo'] td")).to_have_text(cells)
 
     api.post("/v1/models/echo/cancel").raise_for_status()
     eventually(lambda: not flower.get("/api/tasks?state=RECEIVED").json())
@@ -164,8 +182,8 @@ def test_a_stock_clients_waiting_messages_have_rows_without_input(api, flower, s
 
 
 def test_another_applications_task_keeps_its_stock_row(flower, stack):
-    with celery.Celery(broker=stack.redis_url) as app, app.events.default_dispatcher() as events:
-        events.send("task-sent", uuid="theirs", name="mail.send", args="['hi']")
+    with celery.Celery(broker=stack.redis_url) as app, app.events.default_dispatcher() as sender:
+        sender.send("task-sent", uuid="theirs", name="mail.send", args="['hi']")
 
     assert row(flower, "theirs", "PENDING")["args"] == "['hi']"
 
@@ -266,6 +284,7 @@ def test_a_lost_workers_job_waits_again_and_then_names_its_next_worker(api, flow
 
 
 def test_an_outage_is_logged_once_and_rows_come_again_after_it(api, flower, stack):
+    earlier_log = stack.flower.log()
     stack.redis_server.stop()
     eventually(lambda: flower.get("/ready").status_code == 503)
     assert flower.post("/api/task/revoke/some-job").status_code == 503
@@ -275,7 +294,7 @@ def test_an_outage_is_logged_once_and_rows_come_again_after_it(api, flower, stac
 
     job_id = eventually(lambda: api.submit("echo", {"do": "invalid"}).json().get("id"))
     assert row(flower, job_id, "FAILURE")["exception"] == "invalid_input"
-    log = stack.flower.log()
+    log = stack.flower.log().removeprefix(earlier_log)
     assert (log.count("Redis is unavailable"), log.count("Redis is back")) == (1, 1)
     assert len(log.splitlines()) == 3  # The other line is the refused revoke.
 

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 from flower.api import control, tasks
 from flower.views import broker, workers
@@ -10,9 +10,10 @@ from flower.views import tasks as task_views
 from tornado import web
 
 from celeriac._messages import task_name
-from celeriac._queue import lookup
+from celeriac._queue import lookup, registry
 from celeriac.errors import StoreUnavailable
 from celeriac_workers.bridge.commands import REFUSALS
+from celeriac_workers.bridge.flower.rows import is_foreign_name
 
 _JOB_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}")
 _NEEDS_LOGIN = "Flower's buttons need a login. Start it with FLOWER_BASIC_AUTH=user:password."
@@ -108,14 +109,32 @@ class WorkerPage(workers.WorkerView):  # type: ignore[misc]
 
 
 class _EveryQueue:
-    """Flower lists only the queues that some worker serves, and the others grow fastest."""
+    """Flower lists only the queues that some worker serves, and asks only the first Sentinel."""
 
     application: Any
 
-    def get_active_queue_names(self) -> list[str]:
-        served = self.application.workers.values()
-        names = {queue["name"] for worker in served for queue in worker.get("active_queues", [])}
-        return sorted(names.union(map(task_name, self.application.rows.models)))
+    def get_broker(self) -> Self:
+        return self
+
+    async def queues(self, served: list[str]) -> list[dict[str, Any]]:
+        try:
+            cluster = await registry.read_cluster(self.application.redis)
+        except StoreUnavailable as error:
+            raise web.HTTPError(503, "%s", error) from None
+        lines = [
+            {
+                "name": task_name(model),
+                "messages": sum(cluster.backlog(model).queued),
+                "messages_ready": sum(cluster.backlog(model).queued),
+                "messages_unacknowledged": cluster.backlog(model).running,
+                "consumers": len(cluster.replicas(model)),
+            }
+            for model in sorted(cluster.specs)
+        ]
+        # Until a worker has answered, `served` is Celery's default queue.
+        if self.application.workers and (others := list(filter(is_foreign_name, served))):
+            lines += await super().get_broker().queues(others)  # type: ignore[misc]
+        return lines
 
 
 class BrokerPage(_EveryQueue, broker.BrokerView):  # type: ignore[misc]

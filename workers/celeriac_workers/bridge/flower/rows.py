@@ -15,7 +15,7 @@ from celery.states import PENDING, READY_STATES, STARTED
 
 from celeriac._jobs import Record
 from celeriac._messages import task_name
-from celeriac._queue import keys, states
+from celeriac._queue import states
 from celeriac._queue.connection import Connection
 from celeriac_workers import events
 from celeriac_workers.events import Event
@@ -46,7 +46,6 @@ class Rows:
     """`state` is Flower's. Only `hear` may be called from another thread than Flower's own."""
 
     def __init__(self, state: Any, redis: Connection) -> None:
-        self.models: list[str] = []
         self._state = state
         self._redis = redis
         self._unread: deque[Event] = deque(maxlen=_MAX_UNREAD_EVENTS)
@@ -54,7 +53,7 @@ class Rows:
         self._open = {
             job_id: _OpenRow()
             for job_id, task in state.tasks.items()
-            if not (task.ready or _is_foreign(task.name))
+            if not (task.ready or is_foreign_name(task.name))
         }
         self._heads: dict[str, str] = {}
         self._next_listing = 0.0
@@ -89,12 +88,12 @@ class Rows:
     def is_foreign(self, task_id: str) -> bool:
         """A task of another Celery application on this Redis, which is left to stock Flower."""
         task = self._state.tasks.get(task_id)
-        return task is not None and _is_foreign(task.name)
+        return task is not None and is_foreign_name(task.name)
 
     def _take(self, event: Event) -> None:
         job_id = event.get("uuid", "")
         task = self._state.tasks.get(job_id)
-        if not job_id or _is_foreign(event.get("name")) or self.is_foreign(job_id):
+        if not job_id or is_foreign_name(event.get("name")) or self.is_foreign(job_id):
             self._state.event(event)
         elif event["type"] in _IGNORED or (task and task.ready):
             pass
@@ -107,7 +106,6 @@ class Rows:
 
     async def _add_waiting(self) -> None:
         """Only jobs that are in two listings get rows, so a queue that moves fast adds none."""
-        self.models = [name.decode() for name in await self._redis.command("HKEYS", keys.SPECS)]
         before = self._heads
         self._heads = await states.queue_heads(self._redis, _WAITING_PER_QUEUE, _WAITING_IN_ALL)
         ids = [job_id for job_id in self._heads if job_id in before and job_id not in self._open]
@@ -178,7 +176,7 @@ def _changes(shown: str | None, shown_start: float | None, record: Record) -> li
     return news
 
 
-def _is_foreign(name: str | None) -> bool:
+def is_foreign_name(name: str | None) -> bool:
     return name is not None and not name.startswith(task_name(""))
 
 
