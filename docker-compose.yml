@@ -26,6 +26,9 @@ x-after-migration: &after-migration
 x-settings: &settings
   CELERIAC_REDIS_URL: *redis-url
   CELERIAC_LOG_FORMAT: json
+  OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
+  OTEL_TRACES_SAMPLER: ${OTEL_TRACES_SAMPLER:-}
+  OTEL_TRACES_SAMPLER_ARG: ${OTEL_TRACES_SAMPLER_ARG:-}
 
 x-file-settings: &file-settings
   <<: *settings

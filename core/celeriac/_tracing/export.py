@@ -20,6 +20,9 @@ _WARN_EVERY_S = 60.0
 
 def new_provider(role: str) -> TracerProvider:
     """It is not made the global one, with which FastAPI would record each request's query."""
+    for name, value in list(os.environ.items()):
+        if name.startswith("OTEL_") and not value:  # As Compose passes on one that is not set.
+            del os.environ[name]
     library_log = logging.getLogger("opentelemetry")
     library_log.propagate = False
     library_log.addHandler(_Throttled(logging.WARNING))
