@@ -17,6 +17,8 @@ import yaml
 from tests.deploy import queries
 from tests.deploy.compose import PASSWORDS, SERVICES, Deployment, SentinelDeployment, interpolate
 from tests.harness import ROOT, Api, eventually, free_port
+from tests.upstream.scripted import scripted_upstream, stream
+from tests.upstream.scripted import text as piece
 
 OVERLAYS = ["base", "keda", "sentinel"]
 
@@ -214,10 +216,20 @@ def test_the_pods_refer_only_to_what_exists(kubectl, dotenv, overlay):
         assert scaler["spec"]["scaleTargetRef"]["name"] in pods
 
 
-def test_prometheus_scrapes_with_a_key_draws_every_panel_and_raises_the_right_alerts(stack):
+@pytest.fixture
+def upstream():
+    with scripted_upstream() as upstream:
+        yield upstream
+
+
+def test_prometheus_scrapes_with_a_key_draws_every_panel_and_raises_the_right_alerts(
+    stack, upstream
+):
+    stack.add_model("chat", runtime="openai", source=upstream.url, options={"model": "m"})
+    usage = {"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 2}}
     stack.add_puppet("echo")
     stack.add_puppet("unserved")
-    deployment = Deployment(stack, gateways=1, workers=1, CPU_MODELS="echo")
+    deployment = Deployment(stack, gateways=1, workers=1, CPU_MODELS="echo,chat")
     api = deployment.gateways[0].api
     folder = shutil.copytree(ROOT / "monitoring", stack.folder / "monitoring")
     key = deployment.gateways[0].run("keys", "create", "monitoring", "--max-queued", 1)
@@ -234,6 +246,8 @@ def test_prometheus_scrapes_with_a_key_draws_every_panel_and_raises_the_right_al
 
     def is_drawn(panel):
         assert api.predict("echo", 1).status_code == 200
+        upstream.replies.put(stream(piece("Hi there", "stop"), usage, "data: [DONE]\n\n"))
+        assert api.predict("chat", "Hello").status_code == 200
         query = panel.replace("$model", ".*").replace("$__rate_interval", "1m")
         return any(series["value"][1] != "NaN" for series in ask("query", query=query)["result"])
 

@@ -64,6 +64,7 @@ def test_a_long_prompt_is_read_in_chunks_while_another_job_goes_on(
     for _ in range(5):
         engine.step()
         advanced += [piece.id for piece in engine.pieces()]
+        assert engine.generating() == (["0"] if len(advanced) < 5 else ["0", "1"])
     answers = drain(engine)
 
     assert advanced == ["0"] * 5
