@@ -34,7 +34,8 @@ async def unarchived(redis: Connection) -> Unarchived:
     if items := await redis.command("LRANGE", keys.OUTCOMES, 0, CHUNK - 1):
         await redis.await_replica()
     for item in items:
-        job_id, size, usage, *_ = *item.decode().split(" ", 2), "", ""
+        job_id, _, rest = item.decode().partition(" ")
+        size, _, usage = rest.partition(" ")
         entry_bytes += int(size or SMALL_ENTRY_BYTES)
         if logged and entry_bytes > _MAX_BYTES_AT_ONCE:
             break

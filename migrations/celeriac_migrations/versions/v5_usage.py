@@ -43,11 +43,9 @@ def _usage_in_history() -> list[dict[str, object]]:
     for finished_at, caller, model, stored in rows:
         record, day = json.loads(stored), datetime.fromtimestamp(finished_at, UTC).date()
         run_s = max(0, finished_at - (record.get("started_at") or finished_at))
-        sums[day, caller or "", model].update(
-            record.get("usage") or {"input_tokens": 0, "output_tokens": 0},
-            jobs=1,
-            run_s=run_s / (record.get("batch_size") or 1),
-        )
+        tokens = record.get("usage") or {"input_tokens": 0, "output_tokens": 0}
+        share_s = run_s / (record.get("batch_size") or 1)
+        sums[day, caller or "", model].update(tokens | {"jobs": 1, "run_s": share_s})
     return [
         {"day": day, "caller": caller, "model": model, **totals}
         for (day, caller, model), totals in sums.items()
