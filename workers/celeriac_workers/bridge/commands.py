@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from celery.worker import control
-from kombu import Exchange, Queue
+from kombu.entity import Exchange, Queue
 
 from celeriac._messages import task_name
 from celeriac._queue import lookup
