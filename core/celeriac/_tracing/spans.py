@@ -53,7 +53,8 @@ class JobSpans:
                 span.set_attributes({"messaging.message.id": job, "celeriac.replayed": True})
             else:  # A canary may have taken it.
                 span.update_name(_name("send", job.record.model))
-                span.set_attributes(_operation("send", job.record.model) | _message(job.record))
+                span.set_attributes(_operation("send", job.record.model))
+                span.set_attributes(_message(job.record))
             return job
 
     def claimed(self, record: Record, payload: bytes | None, now: float) -> None:
