@@ -33,6 +33,8 @@ _RESPONSES = {
             "queue_full",
             "deadline_unreachable",
             "quota_exceeded",
+            "gateway_busy",
+            "request_timeout",
             "invalid_input",
             "canceled",
             "expired",
