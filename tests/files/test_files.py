@@ -71,7 +71,7 @@ def sweep(server, shared_stack):
     def sweep():
         with closing(sqlite3.connect(shared_stack.state / "history.db")) as sql, sql:
             sql.execute("UPDATE files SET expires_at = min(expires_at, 1)")
-        with closing(BlockingConnection(shared_stack.redis_url)) as redis:
+        with closing(BlockingConnection(shared_stack.redis_access)) as redis:
             redis.run(delete_unused_files(redis, FileStore(folder), server.database))
             redis.run(delete_expired(UploadStore(folder), server.database, retention_s=60))
 
