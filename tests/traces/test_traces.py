@@ -226,9 +226,10 @@ def test_a_refusal_and_an_end_in_the_queue_are_shown(api, collector):
     waiting, refused = Caller(), Caller()
     job_id = api.queue("idle", 1, headers=waiting.headers)
     assert api.submit("idle", 2, refused.headers).status_code == 429
-    api.post(f"/v1/jobs/{job_id}/cancel").raise_for_status()
+    api.post(f"/v1/jobs/{job_id}/cancel", headers=waiting.headers).raise_for_status()
 
     assert collector.span("send model.idle", refused.trace).attributes["error.type"] == "queue_full"
+    collector.span("POST /v1/jobs/{id}/cancel", waiting.trace)
     settle = collector.span("settle model.idle", waiting.trace)
     assert (settle.attributes["celeriac.job.status"], settle.is_error) == ("canceled", False)
     assert collector.span("wait model.idle", waiting.trace).parent == settle.parent
@@ -259,6 +260,15 @@ def test_the_first_token_is_in_the_trace_and_the_metrics(api, collector, upstrea
     )
     assert seen["time_per_output_token_seconds_sum", "chat"] == pytest.approx(after_s / 2, abs=0.03)
     assert ("time_to_first_token_seconds_count", "m") not in seen
+
+
+def test_a_stream_on_openai_s_route_is_traced(api, collector, upstream):
+    caller, body = Caller(), {"model": "chat", "prompt": "Hello", "stream": True}
+    upstream.replies.put(stream(text("a", "stop"), "data: [DONE]\n\n"))
+    api.post("/v1/completions", json=body, headers=caller.headers).raise_for_status()
+
+    request = collector.span("POST /v1/completions", caller.trace)
+    assert collector.span("send model.chat", caller.trace).parent == request.id
 
 
 def test_a_job_that_kills_its_replica_ends_in_an_error(api, collector):
