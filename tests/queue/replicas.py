@@ -75,8 +75,10 @@ async def replica_of(queue, engine, name="replica", version="v"):
         runtime="seq2seq", source="-", batch={"max_size": engine.max_jobs}
     ).model_dump_json()
     models = [AssignedModel(MODEL, ".", manifest, "")]
-    url = queue.stack.redis_url
-    assignment = Assignment(name, url, None, 600, "info", "text", "cpu", models, [MODEL], {}, 2**40)
+    redis = queue.stack.redis_access
+    assignment = Assignment(
+        name, redis, None, 600, "info", "text", "cpu", models, [MODEL], {}, 2**40
+    )
     ours, theirs = socket.socketpair()
     with ours, theirs, tempfile.TemporaryFile() as cells:
         cells.truncate(mmap.PAGESIZE)
