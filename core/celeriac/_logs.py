@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 # Below warnings these log each request, with its URL, or draw progress bars.
 _CHATTY = (
     *("aiobotocore", "asyncio", "botocore", "filelock", "fsspec", "httpcore", "httpx"),
-    *("matplotlib", "PIL", "s3fs", "sentence_transformers", "urllib3"),
+    *("httpcore2", "httpx2", "matplotlib", "PIL", "s3fs", "sentence_transformers", "urllib3"),
 )
 
 
