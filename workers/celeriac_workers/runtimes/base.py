@@ -169,7 +169,8 @@ class Engine(ABC):
 
 
 _OUT_OF_MEMORY = re.compile(
-    r"cuda( error|]| failure 2)?:? out of memory|_alloc(ation)?_failed|t allocate memory|to allocate memory",
+    r"cuda( error|]| failure 2)?:? out of memory|_alloc(ation)?_failed"
+    r"|t allocate memory|to allocate memory",
     re.IGNORECASE,
 )
 _GPU_ERROR = re.compile(r"CUDA (error|failure|out of memory)|\[CUDA\]|CU(BLAS|DNN)_STATUS_")
