@@ -246,7 +246,7 @@ def test_every_button_of_a_workers_page_acts_or_gives_its_reason(page, api):
     press(page, "#worker-add-consumer", "1 of echo")
     assert api.ended(job_id)["status"] == "succeeded"
 
-    (old,) = api.replicas("echo")
+    (old,) = eventually(lambda: api.replicas("echo"))
     for action, says in (
         ("refresh", "refreshed"),
         ("refresh-all", "All"),
