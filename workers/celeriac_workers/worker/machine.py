@@ -61,7 +61,7 @@ def gpus_within(mask: str | None, installed: list[Gpu]) -> list[Gpu]:
 
 def installed_gpus() -> list[Gpu]:
     """A GPU in MIG mode counts as its slices, since CUDA can use nothing else of it."""
-    gpus = []
+    gpus: list[Gpu] = []
     lines = [line for line in _nvidia_smi(*_GPU_QUERY).splitlines() if line.startswith("GPU-")]
     tree = _nvidia_smi("-L") if any(line.endswith("Enabled") for line in lines) else ""
     for line in lines:
