@@ -269,7 +269,8 @@ def test_a_null_is_missing_in_an_array_of_strings_too():
 
 def test_a_lone_null_suits_a_model_fitted_on_categories():
     shops = pd.concat([SHOPS.astype({"city": "category"})] * 30)
-    trees = HistGradientBoostingRegressor(max_iter=3).fit(shops, [1, 2, 7, 20] * 30)
+    trees = HistGradientBoostingRegressor(max_iter=3, categorical_features="from_dtype")
+    trees.fit(shops, [1, 2, 7, 20] * 30)
 
     (output,) = serve(trees).predict([[{"city": None, "size": 5}]], {})
 
