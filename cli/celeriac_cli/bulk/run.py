@@ -18,7 +18,7 @@ from celeriac._client.window import READ_AHEAD, in_order
 from celeriac._jobs import Job, JobError
 from celeriac._rows import BadRow
 from celeriac.errors import CeleriacError, UnknownJob
-from celeriac_cli.bulk import MAX_CONCURRENCY
+from celeriac_cli.bulk import CONCURRENCY, FILE_CONCURRENCY, MAX_CONCURRENCY
 from celeriac_cli.bulk.output import Counts, Line, Output, open_output
 from celeriac_cli.bulk.rows import RowFile
 from celeriac_cli.commands import remote
@@ -40,12 +40,15 @@ class BulkRun:
     model: str
     params: dict[str, Any]
     source: RowFile
-    concurrency: int
+    concurrency: int | None
+    sends_files: bool
+    """Whether a row that is a string is the path of a file."""
     _run_id: str = ""
     _last_row_maybe_sent: int = 0
 
     async def complete(self, output_path: Path) -> Counts:
-        await remote.check_model(self.calls, self.model)
+        status = await remote.check_model(self.calls, self.model)
+        self.sends_files |= status["runtime"] == "speech-to-text"
         total, rows = self.source.count(), self._rows()
         with open_output(output_path) as output:
             output.pass_finished(row.digest for row in rows)
@@ -73,12 +76,15 @@ class BulkRun:
         encode = msgspec.json.Encoder(order="sorted").encode
         for number, input in enumerate(self.source, 1):
             request = [self.model, self.params, *([] if isinstance(input, BadRow) else [input])]
+            if self.sends_files and isinstance(input, str):
+                input, request = Path(input.strip()), [*request, "file"]
             yield _Row(number, input, hashlib.blake2b(encode(request), digest_size=6).hexdigest())
 
     async def _run_rows(self, rows: Iterator[_Row], total: int, output: Output) -> None:
+        concurrency = self.concurrency or (FILE_CONCURRENCY if self.sends_files else CONCURRENCY)
         with _progress_bar() as bar:
             task = bar.add_task("", total=total, completed=output.counts.rows, failed=0)
-            async with aclosing(in_order(self._run_row, rows, self.concurrency)) as lines:
+            async with aclosing(in_order(self._run_row, rows, concurrency)) as lines:
                 async for line in lines:
                     output.write(line)
                     bar.update(task, completed=line.row, failed=output.counts.failed)

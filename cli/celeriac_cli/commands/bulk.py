@@ -1,11 +1,12 @@
 """`celeriac bulk`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from celeriac_cli.bulk import MAX_CONCURRENCY
+from celeriac_cli.bulk import CONCURRENCY, FILE_CONCURRENCY, MAX_CONCURRENCY
 from celeriac_cli.commands import remote
 
 _RETRY_S = 300
@@ -28,10 +29,21 @@ def bulk(
     ] = None,
     params: remote.Params = "{}",
     concurrency: Annotated[
-        int, Option(min=1, max=MAX_CONCURRENCY, help="Jobs under way at once.")
-    ] = 128,
+        int | None,
+        Option(
+            min=1,
+            max=MAX_CONCURRENCY,
+            help=f"Jobs under way at once. [default: {CONCURRENCY}, or {FILE_CONCURRENCY} files]",
+        ),
+    ] = None,
     url: remote.Url = None,
     api_key: remote.ApiKey = None,
+    files: Annotated[
+        bool,
+        Option(
+            "--files", help="Each row is the path of a file to send. speech-to-text implies it."
+        ),
+    ] = False,
 ) -> None:
     """Run one job per row of a file, at low priority.
 
@@ -44,12 +56,15 @@ def bulk(
     job_params = remote.read_params(params)
     try:
         source = RowFile(file, file_format, column)
-        counts = remote.talk(
-            url,
-            api_key,
-            lambda calls: BulkRun(calls, model, job_params, source, concurrency).complete(output),
-            _RETRY_S,
+        run = partial(
+            BulkRun,
+            model=model,
+            params=job_params,
+            source=source,
+            concurrency=concurrency,
+            sends_files=files,
         )
+        counts = remote.talk(url, api_key, lambda calls: run(calls).complete(output), _RETRY_S)
     except OSError as error:
         raise BadFile(f"{error.filename or output}: {error.strerror}.") from None
     raise Exit(_SOME_ROWS_FAILED if counts.failed else 0)
