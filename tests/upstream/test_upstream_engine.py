@@ -43,6 +43,12 @@ def call(index, **function):
     return delta(tool_calls=[{"index": index, "function": function}])
 
 
+def test_a_member_that_is_not_sent_gets_a_warning(upstream):
+    answer = run(upstream, [ANSWER], {"text": "Hello", "title": "Greeting"})
+
+    assert answer.warnings == ["input_members_ignored"]
+
+
 def test_params_go_under_the_upstreams_names_with_the_key(upstream, monkeypatch):
     monkeypatch.setenv("UPSTREAM_KEY", "sesame\n")
     params = {"do_sample": False, "top_k": 0, "repetition_penalty": 1.5, "stop": "!", "seed": 7}

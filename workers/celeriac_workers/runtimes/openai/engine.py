@@ -140,7 +140,7 @@ class UpstreamEngine(Engine):
                 await asyncio.sleep(max(pause_s, asked_s) * random.uniform(1, 1.25))
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
             else:
-                return Answer(job.id, output, job.batch_size, usage=usage)
+                return Answer(job.id, output, job.batch_size, job.warnings, usage)
 
     def _on_chunk(self, job: Job) -> None:
         self._chunks += 1
