@@ -6,18 +6,26 @@ import logging
 import peft
 import pytest
 import torch
+from PIL import Image
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Router
 from tokenizers import Tokenizer
-from transformers import AutoModel, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoTokenizer,
+    CLIPConfig,
+    CLIPImageProcessorPil,
+    CLIPModel,
+    CLIPProcessor,
+)
 
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes import embedding
 from celeriac_workers.runtimes.base import Setup
 from tests.runtimes.sentence_folders import WIDTH, assert_close, save_embedder, transformer
 from tests.runtimes.text_fixtures import one_thread, pretrained  # noqa: F401
-from tests.runtimes.tiny_checkpoints import save_encoder, save_generator, sentence
+from tests.runtimes.tiny_checkpoints import SHAPE, TOKENS, save_encoder, save_generator, sentence
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = [*(sentence(length) for length in (9, 2, 70, 5)), " W5 w6 ", sentence(300)]
@@ -172,6 +180,23 @@ def test_a_plain_checkpoint_gets_the_mean_of_its_encoders_vectors(tmp_path, mode
     means = [encoder(tokenizer.encode(it, return_tensors="pt"))[0][0].mean(0) for it in TEXTS[:4]]
 
     assert_close(vectors(embedding.load(Setup(tmp_path)), TEXTS[:4]), torch.stack(means))
+
+
+def test_a_model_of_images_too_reads_text_and_opens_no_file_that_a_text_names(tmp_path):
+    config = CLIPConfig(text_config=TOKENS | SHAPE, vision_config=SHAPE | {"image_size": 32})
+    tokenizer = AutoTokenizer.from_pretrained(save_encoder(tmp_path / "words", AutoModel, "mpnet"))
+    CLIPModel(config).save_pretrained(base := tmp_path / "clip")
+    CLIPProcessor(CLIPImageProcessorPil(size=32, crop_size=32), tokenizer).save_pretrained(base)
+    folder = save_embedder(tmp_path, [modules.Transformer(str(base))])
+    Image.new("RGB", (32, 32)).save(photo := tmp_path / "photo.png")
+    library = SentenceTransformer(str(folder), device="cpu")
+
+    embedder = embedding.load(Setup(folder))
+
+    assert_close(vectors(embedder, TEXTS[:4]), alone(library.encode, TEXTS[:4]))
+    for input, params in ((str(photo), {}), ("w4", {"prefix": str(photo)})):
+        with pytest.raises(InvalidInput, match="path or a URL"):
+            embedder.predict([input], params)
 
 
 def test_a_list_is_one_input_that_gives_a_list_and_counts_its_tokens(minilm):

@@ -123,7 +123,12 @@ def test_a_tokenizer_of_bytes_needs_no_vocabulary(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("generation_config.json", '{"top_k": 5,}'), ("adapter_model.bin", "")]
+    ("name", "content"),
+    [
+        ("generation_config.json", '{"top_k": 5,}'),
+        ("generation_config.json", '\N{BYTE ORDER MARK}{"top_k": 5}'),
+        ("adapter_model.bin", ""),
+    ],
 )
 def test_a_side_file_that_transformers_would_pass_over_is_named(tmp_path, name, content):
     (save_generator(tmp_path, "gpt2") / name).write_text(content)

@@ -1,5 +1,6 @@
 """Load a model and its tokenizer from a local folder, and refuse one that is incomplete."""
 
+import json
 import logging
 import textwrap
 from collections.abc import Collection
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from celeriac._adapters import ADAPTER_CONFIG, is_adapter, read_config
+from celeriac._adapters import ADAPTER_CONFIG, is_adapter
 from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.base import Setup
 from celeriac_workers.runtimes.text.adapters import (
@@ -116,13 +117,17 @@ def check_side_files(folder: Path) -> None:
     for name in WEIGHT_FILES:
         if (folder / name).is_file() and not is_adapter(folder):
             raise ConfigError(f"{folder} has {name}, and lacks the {ADAPTER_CONFIG} to apply it.")
-    if (file := folder / "generation_config.json").is_file():
-        read_config(file)
-    if (file := folder / "config.json").is_file() and read_config(file).get("auto_map"):
-        logger.warning(
-            "%s names the checkpoint's own code, which is not run. transformers' classes serve it.",
-            file,
-        )
+    read_settings(folder / "generation_config.json")
+    if read_settings(folder / "config.json").get("auto_map"):
+        logger.warning("The code that comes with %s is not run: transformers' own is.", folder)
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """As strictly as the libraries read it, to whom a byte order mark is an error. Absent is {}."""
+    try:
+        return dict(json.loads(file.read_text("utf-8"))) if file.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{file} must be a JSON object in plain UTF-8: {error}") from None
 
 
 def adapter_of(setup: Setup) -> Adapter | None:

@@ -8,9 +8,8 @@ from sentence_transformers.base.modules import Module, Router
 from sentence_transformers.util import import_from_string
 from torch import nn
 
-from celeriac._adapters import read_config
 from celeriac.errors import ConfigError
-from celeriac_workers.runtimes.text.checkpoint import check_side_files
+from celeriac_workers.runtimes.text.checkpoint import check_side_files, read_settings
 
 MODULES = "modules.json"
 RUNTIME_OF = {"SentenceTransformer": "embedding", "CrossEncoder": "rerank"}
@@ -37,7 +36,7 @@ def check_folder(folder: Path, model_type: str) -> None:
         _check_settings(folder)
         return
 
-    general = _read(folder / "config_sentence_transformers.json")
+    general = read_settings(folder / "config_sentence_transformers.json")
     # The library would drop the folder's modules, and make up others.
     if (saved := general.get("model_type", "SentenceTransformer")) != model_type:
         runtime = RUNTIME_OF.get(saved, "python")
@@ -59,7 +58,9 @@ def _check_module(name: str, folder: Path) -> None:
             f"with a checkpoint is not run. {_USE_PYTHON}"
         )
     if issubclass(module_class, Router):
-        router = _read(folder / "router_config.json") or _read(folder / "config.json")
+        router = read_settings(folder / "router_config.json") or read_settings(
+            folder / "config.json"
+        )
         for path, inner in router.get("types", {}).items():
             _check_module(inner, folder / path)
     else:
@@ -68,13 +69,13 @@ def _check_module(name: str, folder: Path) -> None:
 
 def _check_settings(folder: Path) -> None:
     check_side_files(folder)
-    config = _read(folder / "config.json")
+    config = read_settings(folder / "config.json")
     _check_activation(config.get("sbert_ce_default_activation_function"), folder)
     _check_activation((config.get("sentence_transformers") or {}).get("activation_fn"), folder)
     if "in_features" in config:  # A transformer's config has a member of the same name.
         _check_activation(config.get("activation_function"), folder)
     for file in folder.glob("sentence_*_config.json"):
-        settings = read_config(file)
+        settings = read_settings(file)
         arguments = {**settings.get("model_args", {}), **settings.get("model_kwargs", {})}
         if arguments.get("attn_implementation") in OWN_ATTENTION:
             arguments.pop("attn_implementation", None)
@@ -104,7 +105,3 @@ def _class_named(name: Any, package: str, base: type) -> type | None:
     except ImportError:
         return None
     return found if isinstance(found, type) and issubclass(found, base) else None
-
-
-def _read(file: Path) -> dict[str, Any]:
-    return read_config(file) if file.is_file() else {}
