@@ -1,9 +1,11 @@
 import io
 import socket
+import struct
 import wave
 
 import av
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -82,6 +84,28 @@ def test_mp3_files_of_two_formats_may_be_joined():
 def test_a_recording_that_cannot_be_used_is_refused_with_the_cause(make, cause):
     with pytest.raises(InvalidInput, match=cause):
         decoded(make())
+
+
+def test_an_index_far_larger_than_its_file_is_never_built(monkeypatch):
+    content, packets = bytearray(encoded(SINE[:RATE], "m4a")), 20_000_000
+    for box, offset, values in (
+        (b"stsz", 8, (10, packets)),
+        (b"stsc", 16, (packets, 1)),
+        (b"stts", 12, (packets - 1, 1024)),
+    ):
+        struct.pack_into(">II", content, content.rindex(box) + offset, *values)
+    resident, stock_open = [psutil.Process().memory_info().rss], av.open
+
+    def measured_open(*arguments, **options):
+        container = stock_open(*arguments, **options)
+        resident.append(psutil.Process().memory_info().rss)
+        return container
+
+    monkeypatch.setattr(av, "open", measured_open)
+    with pytest.raises(InvalidInput):
+        decoded(bytes(content))
+
+    assert resident[-1] - resident[0] < 50 << 20
 
 
 def test_a_playlist_is_refused_and_what_it_names_is_not_opened(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Decode a recording as a stream of samples. Its bytes are a stranger's, so FFmpeg is confined."""
 
+import ctypes
 import io
 from collections.abc import Generator, Iterable, Iterator
 from itertools import chain, groupby
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import av
+import av._core
 import numpy as np
 from av.container import InputContainer
 from av.stream import Discard
@@ -22,7 +24,13 @@ _CONFINED = {
     "protocol_whitelist": "none",
     # FFmpeg decodes a little of each stream as it opens a file, and a cover image may be huge.
     "codec_whitelist": "aac,mp3float,flac,opus,vorbis",
+    "max_streams": "16",
 }
+# An MP4 of a few bytes can claim an index of gigabytes, which FFmpeg builds as it opens the file.
+# A real one takes 24 bytes for each packet. PyAV has no call for FFmpeg's limit on an allocation.
+_limit_allocations = ctypes.CDLL(av._core.__file__).av_max_alloc
+_limit_allocations.argtypes = [ctypes.c_size_t]
+_LEAST_ALLOCATION, _MOST_ALLOCATION, _ALLOCATION_PER_BYTE = 8 << 20, 256 << 20, 4
 _RATES = range(4_000, 768_001)
 _MAX_CHANNELS = 64
 # Speech takes 750 bytes a second at the least. A file that holds far more time than that allows
@@ -60,12 +68,15 @@ def samples(source: Path | bytes, rate: int) -> Generator[Samples, None, None]:
 def _opened(file: BinaryIO, size: int) -> InputContainer:
     if not size:
         raise InvalidInput("The recording is an empty file.")
+    _limit_allocations(min(_LEAST_ALLOCATION + _ALLOCATION_PER_BYTE * size, _MOST_ALLOCATION))
     try:
         return av.open(file, "r", container_options=_CONFINED, metadata_errors="ignore")
     except av.FFmpegError:
         raise InvalidInput(
             "The input is not a recording in wav, mp3, m4a, ogg, flac or webm, or it is damaged."
         ) from None
+    finally:
+        _limit_allocations(_MOST_ALLOCATION)
 
 
 def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
