@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -80,7 +81,7 @@ def read_form(fields: Sequence[tuple[str, str]], file: msgspec.Raw) -> Transcrip
         if name in _PASSED_ON:
             given[name] = value
         elif name == "temperature":
-            if not value.strip() or value.strip().strip("0."):
+            if not re.fullmatch(r"0(\.0*)?", value):
                 raise unsupported(name, value, "Decoding is greedy, so it may only be 0.")
         elif value not in _HARMLESS.get(name, ()):
             raise unsupported(name, value if name in _HARMLESS else "")
