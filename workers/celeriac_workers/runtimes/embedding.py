@@ -17,11 +17,11 @@ from celeriac_workers.runtimes.text.checks import (
 )
 from celeriac_workers.runtimes.text.reader import EXAMPLES
 from celeriac_workers.runtimes.text.sentence_loading import load_sentence_model
-from celeriac_workers.runtimes.text.sentence_paths import (
+from celeriac_workers.runtimes.text.sentence_runners import (
     Item,
-    Path,
+    Runner,
     default_prompt,
-    fastest_path,
+    fastest_runner,
     routes_of,
 )
 
@@ -35,16 +35,16 @@ class Embedder(ListPredictor):
 
     examples = EXAMPLES
 
-    def __init__(self, path: Path, model: Any, prefix: str) -> None:
+    def __init__(self, runner: Runner, model: Any, prefix: str) -> None:
         super().__init__(
-            lambda rows: list(path.run(rows).float().cpu().numpy()), path.tokens_per_call
+            lambda rows: list(runner.run(rows).float().cpu().numpy()), runner.tokens_per_call
         )
-        self._read = path.read
+        self._read = runner.read
         self._prefix = prefix
         self._tasks = TASKS | routes_of(model)
         self._prompts: dict[str, str] = dict.fromkeys(self._tasks, "") | model.prompts
         names = sorted(self._prompts)
-        (vector,) = self.run([path.read(Item(["a"], ""))])
+        (vector,) = self.run([runner.read(Item(["a"], ""))])
         self._checks = {
             "dimensions": integer(1, len(vector)),
             "prompt_name": Check(f"one of {', '.join(names)}", names.__contains__),
@@ -77,5 +77,7 @@ def _shorten(vector: np.ndarray[Any, Any], dimensions: int | None) -> Any:
 def load(setup: Setup) -> Predictor:
     model = load_sentence_model(setup, SentenceTransformer)
     width = model.truncate_dim
-    path = fastest_path(model, setup, model.encode, lambda it: it["sentence_embedding"][:, :width])
-    return Embedder(path, model, default_prompt(model, setup.options))
+    runner = fastest_runner(
+        model, setup, model.encode, lambda it: it["sentence_embedding"][:, :width]
+    )
+    return Embedder(runner, model, default_prompt(model, setup.options))

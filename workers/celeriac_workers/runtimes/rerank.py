@@ -10,7 +10,12 @@ from celeriac_workers.runtimes.lists import ListPredictor, Row, Split, split_lis
 from celeriac_workers.runtimes.text.checks import checked_params, integer
 from celeriac_workers.runtimes.text.reader import EXAMPLES
 from celeriac_workers.runtimes.text.sentence_loading import load_sentence_model
-from celeriac_workers.runtimes.text.sentence_paths import Item, Path, default_prompt, fastest_path
+from celeriac_workers.runtimes.text.sentence_runners import (
+    Item,
+    Runner,
+    default_prompt,
+    fastest_runner,
+)
 
 PARAMS = {"top_n": integer(1, 2**31 - 1)}
 
@@ -20,9 +25,9 @@ _FORM = 'an object with a string in "query" and a list of strings in "documents"
 class Reranker(ListPredictor):
     examples = ({"query": "When does building start?", "documents": list(EXAMPLES)},)
 
-    def __init__(self, path: Path, prefix: str) -> None:
-        super().__init__(lambda rows: path.run(rows).tolist(), path.tokens_per_call)
-        self._read = path.read
+    def __init__(self, runner: Runner, prefix: str) -> None:
+        super().__init__(lambda rows: runner.run(rows).tolist(), runner.tokens_per_call)
+        self._read = runner.read
         self._prefix = prefix
 
     def split(self, input: Any, params: Params) -> Split:
@@ -41,8 +46,9 @@ def _query_and_documents(input: Any) -> tuple[str, list[Any]]:
     match input:
         case {"query": str(query), "documents": list(documents), **others}:
             if others:
-                hint = " It is a param." if min(others) in PARAMS else ""
-                raise InvalidInput(f"The input has an unknown member, {min(others)!r:.60}.{hint}")
+                name = min(map(str, others))
+                hint = " It is a param." if name in PARAMS else ""
+                raise InvalidInput(f"The input has an unknown member, {name!r:.60}.{hint}")
             return query, documents
     raise InvalidInput(f"The input must be {_FORM}.")
 
@@ -61,11 +67,11 @@ def load(setup: Setup) -> Predictor:
             'Serve it with the text-classification runtime, and send "text" and "text_pair".'
         )
     activation = model.activation_fn
-    path = fastest_path(
+    runner = fastest_runner(
         model,
         setup,
         model.predict,
         lambda features: activation(features["scores"].float()).flatten(),
         takes_pairs=True,
     )
-    return Reranker(path, default_prompt(model, setup.options))
+    return Reranker(runner, default_prompt(model, setup.options))

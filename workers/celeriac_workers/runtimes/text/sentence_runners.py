@@ -44,7 +44,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Path:
+class Runner:
     read: Callable[[Item], Row]
     run: encoding.Run[Any]
     tokens_per_call: int
@@ -60,13 +60,13 @@ class _Counted:
 
 
 @torch.inference_mode()
-def fastest_path(
+def fastest_runner(
     model: Any,
     setup: Setup,
     infer: Callable[..., Tensor],
     output_of: Callable[[Features], Tensor],
     takes_pairs: bool = False,
-) -> Path:
+) -> Runner:
     """`infer` is the model's `encode` or `predict`. `output_of` does what follows its modules."""
     library = _Library(model, infer, setup.options)
     items = _sample_items(model, takes_pairs)
@@ -80,13 +80,15 @@ def fastest_path(
         with suppress(Unsupported):
             on_encoder = _around_encoder(model, output_of)
             run = encoding.fused(checkpoint.model, backends, on_encoder, prompts, expected)
-            return Path(
+            return Runner(
                 lambda item: own.read_texts(item.texts, item.prompt, item.warnings),
                 run,
                 tokens_per_call,
             )
-    run = encoding.stock(model, backends, library.call, samples, lambda it: (it.prompt, it.task))
-    return Path(library.read, run, tokens_per_call)
+    own_code = encoding.stock(
+        model, backends, library.call, samples, lambda it: (it.prompt, it.task)
+    )
+    return Runner(library.read, own_code, tokens_per_call)
 
 
 class _Library:
