@@ -62,8 +62,9 @@ async def job_events(
     With `can_reconnect`, it ends early when the gateway begins to shut down.
     """
     producer, job_id = gateway.producer, job.record.id
-    queued, wait_s, heartbeat_at = None, _MIN_POLL_S, time.monotonic() + HEARTBEAT_S
-    progress = None
+    wait_s, heartbeat_at = _MIN_POLL_S, time.monotonic() + HEARTBEAT_S
+    queued: Queued | None = None
+    progress: Progress | None = None
     with producer.log_reader(job) as log:
         while not log.is_at_end:
             if can_reconnect and producer.is_closing:

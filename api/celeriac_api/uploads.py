@@ -1,6 +1,7 @@
 """Takes a form's file into the file store, a chunk at a time."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -17,9 +18,13 @@ from celeriac_api.access import caller_of
 from celeriac_api.gateway import gateway_of
 from celeriac_api.multipart import Form
 
+log = logging.getLogger(__name__)
+
 _MAX_FILENAME_LENGTH = 255
 # Until its job has claimed it. From then on it stays for as long as the job needs it.
 _JOB_INPUT_S = 30.0
+
+_Terms = Callable[[int], tuple[str, float]]
 
 
 def file_store(request: Request) -> FileStore:
@@ -32,11 +37,20 @@ def file_form(request: Request, file_field: str) -> Form:
     return Form(request, file_field, gateway_of(request).settings.max_file_bytes)
 
 
-async def receive(request: Request, form: Form, terms: Callable[[int], tuple[str, float]]) -> File:
+async def receive(request: Request, form: Form, terms: _Terms) -> File:
     """`terms` takes the file's size once the form is complete, and gives its purpose and lifetime.
 
     If that raises, or the upload breaks off, nothing is kept.
     """
+    try:
+        return await _store(request, form, terms)
+    except StoreUnavailable as error:
+        # Its caller isn't told the cause, such as a full disk, which only an operator can mend.
+        log.warning("An upload failed. %s %r", error, error.__cause__)
+        raise
+
+
+async def _store(request: Request, form: Form, terms: _Terms) -> File:
     owner, (store, file_id) = caller_of(request).name, file_store(request).locate(new_file_id())
     writer = await asyncio.to_thread(store.create, owner, file_id)
     try:

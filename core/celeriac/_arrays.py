@@ -30,7 +30,7 @@ def unpacked(value: Any) -> Any:
     """Gives the same value if it is none of theirs. What it gives may hold more of them."""
     if pd := sys.modules.get("pandas"):
         if isinstance(value, pd.DataFrame):
-            return rows(value)
+            return _rows(value)
         if isinstance(value, pd.Timedelta):
             return value.to_timedelta64()
         if isinstance(value, pd.Period | pd.Interval):
@@ -76,7 +76,7 @@ def _duration(value: Any, np: Any) -> timedelta | str:
     return native
 
 
-def rows(frame: Any) -> list[dict[Any, Any]]:
+def _rows(frame: Any) -> list[dict[Any, Any]]:
     """An index that does more than number the rows becomes columns."""
     if any(frame.index.names) or frame.index.dtype.kind not in "iu":
         frame = frame.reset_index()

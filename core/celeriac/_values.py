@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping, MappingView, Set
+from collections.abc import Callable, ItemsView, KeysView, Mapping, Set, ValuesView
 from contextlib import suppress
 from datetime import date, datetime
 from enum import Enum
@@ -87,14 +87,18 @@ def _simpler(value: Any) -> Any:
         return value.isoformat().replace("+00:00", "Z")  # As msgspec, which takes no subclass.
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, MappingView | deque | range):
-        return list(value)  # type: ignore[call-overload]
+    if isinstance(value, ValuesView | KeysView | ItemsView | deque | range):
+        return list(value)
     if isinstance(value, Set):
         with suppress(TypeError):
             return sorted(value)
         return list(value)
     if names := _field_names(value):
         return {name: getattr(value, name) for name in names}
+    if isinstance(value, msgspec.Struct):
+        return msgspec.to_builtins(
+            value, builtin_types=(bytes, bytearray), enc_hook=lambda it: decode(encode(it))
+        )
     if (pydantic := sys.modules.get("pydantic")) and isinstance(value, pydantic.BaseModel):
         return value.model_dump()
     for kind, exact in ((str, str.__str__), (int, int), (float, float)):
@@ -107,7 +111,8 @@ def _field_names(value: Any) -> list[str]:
     """msgspec knows these classes, but not the arrays in them, and writes their bytes as text."""
     if dataclasses.is_dataclass(type(value)):
         return [field.name for field in dataclasses.fields(value)]
-    return [field.name for field in getattr(type(value), "__attrs_attrs__", ())]
+    attributes = getattr(type(value), "__attrs_attrs__", ())
+    return [field.name for field in attributes if not field.name.startswith("_")]
 
 
 def _object(value: dict[Any, Any], convert: Convert | None) -> dict[str, Any]:

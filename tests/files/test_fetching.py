@@ -36,7 +36,7 @@ def begin(files, file_id, listed=()):
 
 
 def next_fetched(files):
-    return eventually(lambda: list(files.fetched(0, may_wait=True)))[0]
+    return eventually(lambda: list(files.fetched(0, wait_s=0)))[0]
 
 
 def test_a_file_comes_from_s3_and_goes_back_and_its_copy_is_removed(s3, temporary):  # noqa: F811

@@ -86,7 +86,7 @@ CASES = {
         {"s": [1, 9], "f": [PNG]},
     ),
     "dataclass": (Box(np.arange(2), b"\x89PNG"), {"corners": [0, 1], "image": PNG}),
-    "Struct": (Struct(0.5), {"score": 0.5}),
+    "Struct": (Struct([np.arange(1), b"\x89PNG"]), {"score": [[0], PNG]}),
     "pydantic": (Reply(at=date(2026, 1, 1)), {"at": "2026-01-01"}),
     "keys": (
         {np.int64(1): 0, 0.5: 0, None: 0, False: 0, date(2026, 1, 1): 0, Label.CAT: 0},
@@ -132,6 +132,7 @@ def test_no_moment_or_duration_loses_a_nanosecond(count):
         (np.timedelta64(3), "needs a unit"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "the same name"),
         ([object()], "object"),
+        (Struct(object()), "object"),
     ],
 )
 def test_what_json_cannot_hold_is_refused(value, cause):

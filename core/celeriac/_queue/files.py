@@ -25,7 +25,7 @@ MAX_OUTPUT_IN_REDIS_BYTES = 16 * 2**20
 _READ_BYTES = 2**20
 _ID_PREFIX = "file-"
 _ANONYMOUS = "-"  # No key's name starts so.
-_PART_BYTES = 8 * 2**20  # S3 takes up to 10,000 parts, and each is held in memory.
+_PART_BYTES = 5 * 2**20  # The least that S3 takes, since each is held in memory. It takes 10,000.
 
 
 class FileStore:

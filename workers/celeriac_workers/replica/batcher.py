@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from celeriac import _arrays as arrays
 from celeriac._running import ModelCall, RunningJob
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import (
@@ -178,7 +177,7 @@ def _answer(request: Request, output: Any, batch_size: int) -> Answer:
 
 def _rows_of(outputs: Any) -> list[Any]:
     # Iterating a DataFrame gives its column names.
-    return arrays.rows(outputs) if hasattr(outputs, "columns") else list(outputs)
+    return list(outputs.to_dict("records") if hasattr(outputs, "columns") else outputs)
 
 
 def _check_cuda() -> None:

@@ -13,8 +13,6 @@ from celeriac_workers.replica.outcomes import unfetched, with_files_stored
 from celeriac_workers.runtimes.base import Request
 
 _DOWNLOADS_AT_ONCE = 8
-# An idle model waits this long for all of its jobs' files, so that the jobs can share a call.
-_WAIT_S = 0.1
 
 
 class HeldFiles:
@@ -36,9 +34,9 @@ class HeldFiles:
             lambda: replace(request, input=folder.fetch(request.input, job.input_files))
         )
 
-    def fetched(self, now: float, may_wait: bool) -> Iterator[tuple[str, Request | Outcome]]:
+    def fetched(self, now: float, wait_s: float) -> Iterator[tuple[str, Request | Outcome]]:
         """The jobs whose files have come, and the outcomes of those whose files can't."""
-        done, _ = wait(self.fetching.values(), _WAIT_S if may_wait else 0)
+        done, _ = wait(self.fetching.values(), wait_s)
         for job_id in [job_id for job_id, each in self.fetching.items() if each in done]:
             try:
                 yield job_id, self.fetching.pop(job_id).result()

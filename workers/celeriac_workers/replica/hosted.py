@@ -166,10 +166,10 @@ class HostedModel(Hosted):
                 self.engine.drop(job_id)
         return record
 
-    def take_fetched(self, now: float) -> list[tuple[Record, Outcome]]:
+    def take_fetched(self, now: float, wait_s: float) -> list[tuple[Record, Outcome]]:
         """Lets the jobs whose files have come join. Gives those whose files can't."""
         ended = []
-        for job_id, opened in self.files.fetched(now, may_wait=not self.engine):
+        for job_id, opened in self.files.fetched(now, 0 if self.engine else wait_s):
             if isinstance(opened, Outcome):
                 self._logs.pop(job_id, None)
                 ended.append((self.held.pop(job_id), opened))

@@ -21,6 +21,9 @@ from celeriac_workers.replica.reporter import Reporter
 _IDLE_WAIT_S = 0.2
 _GATHER_POLL_S = 0.002
 _STAND_BACK_S = 1.0
+# An idle model waits for all of its jobs' files, so that they can share a call. It waits less
+# while another model waits for its turn.
+_FILES_WAIT_S, _FILES_WAIT_IN_TURN_S = 0.1, 0.005
 # Between steps this slow, a nearby Redis gets a moment to answer, so that new jobs join at once.
 _SLOW_STEP_S, _MOMENT_SHARE = 0.05, 0.02
 
@@ -160,7 +163,8 @@ class Replica:
 
     def _step(self, model: HostedModel) -> None:
         if model.files.fetching:
-            self._finish(model, model.take_fetched(self._redis.now()))
+            wait_s = _FILES_WAIT_IN_TURN_S if self._to_step else _FILES_WAIT_S
+            self._finish(model, model.take_fetched(self._redis.now(), wait_s))
         if not model.held:  # Its jobs have been dropped.
             return
         only_job, started = next(iter(model.held)) if len(model.held) == 1 else "", time.monotonic()
