@@ -367,3 +367,9 @@ def test_a_param_that_mlflow_would_drop_is_refused(serve, tmp_path):
         model.predict([[["Ann", 30, 2]]], {"scael": 2})
     with pytest.raises(InvalidInput, match=r"\['method'\]. This model takes none"):
         load(Setup(tmp_path / "wine")).predict([[[3, 9]]], {"method": "predict_proba"})
+
+
+def test_without_a_signature_bytes_arrive_whole(serve):
+    model = serve(lambda photos, _: [len(photo) for photo in photos])
+
+    assert model.predict([[b"\x89PNG\0\0"]], {}) == [[6]]

@@ -282,7 +282,7 @@ def test_a_column_that_the_model_does_not_know_is_reported_to_its_job():
     known, misspelled = serve(PRICER).predict([rows[:1], rows], {})
 
     assert isinstance(known, np.ndarray)
-    assert misspelled.warnings == ("unknown_columns_ignored",)
+    assert misspelled.warnings == ("input_members_ignored",)
 
 
 def test_code_that_goes_by_its_batch_only_now_and_then_never_sees_another_job():

@@ -1,10 +1,12 @@
 """What a fitted scikit-learn estimator shows of itself: its parts, and what they were fitted on."""
 
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import numpy as np
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.impute import SimpleImputer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, TargetEncoder
 
 from celeriac_workers.runtimes.tables import Nulls
 
@@ -28,7 +30,7 @@ def parts_of(estimator: Any) -> Iterator[Any]:
             waiting.extend(value)
         elif isinstance(value, np.ndarray):
             waiting.extend(value.flat if value.dtype == object else ())
-        elif any(hasattr(type(value), method) for method in ("fit", "predict", "transform")):
+        elif value is estimator or hasattr(type(value), "fit") or hasattr(type(value), "predict"):
             yield value
             waiting.extend(getattr(value, "__dict__", {}).values())
 
@@ -44,6 +46,9 @@ def _is_row_wise(part: Any) -> bool:
         return False
     if isinstance(part, FunctionTransformer):
         return all(it is None or isinstance(it, np.ufunc) for it in (part.func, part.inverse_func))
+    # These functions get all the rows at once, where a tokenizer or a metric gets one.
+    if any(isinstance(getattr(part, name, None), FunctionType) for name in ("kernel", "weights")):
+        return False
     return kind.__name__ != "DummyClassifier" or part.strategy not in RANDOM_STRATEGIES
 
 
@@ -51,7 +56,9 @@ def nulls_for(estimator: Any) -> Nulls:
     """Encoders and imputers remember which columns held strings, and what stood for a gap."""
     text_columns, takes_none = set(), False
     for part in parts_of(estimator):
-        fitted = getattr(part, "__dict__", {})
+        if not isinstance(part, SimpleImputer | OneHotEncoder | OrdinalEncoder | TargetEncoder):
+            continue
+        fitted = vars(part)
         columns = fitted.get("categories_") or [[it] for it in fitted.get("statistics_", ())]
         names = fitted.get("feature_names_in_", range(len(columns)))
         for name, values in zip(names, columns, strict=False):

@@ -13,7 +13,7 @@ import numpy as np
 import pandas
 from mlflow.exceptions import MlflowException
 from mlflow.types.schema import Array, DataType
-from mlflow.utils.proto_json_utils import dataframe_from_parsed_json, parse_tf_serving_input
+from mlflow.utils import proto_json_utils
 
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.merging import Layout, Part
@@ -28,6 +28,8 @@ from celeriac_workers.runtimes.tables import (
 from celeriac_workers.runtimes.tensors import to_array
 
 NUMBERS = (DataType.integer, DataType.long, DataType.float, DataType.double)
+
+_server: Any = proto_json_utils  # Its functions have no types.
 
 
 class TypedColumns(TableLayout):
@@ -59,7 +61,7 @@ class TypedColumns(TableLayout):
         ]
         split = {"columns": list(columns), "data": list(map(list, zip(*checked, strict=True)))}
         with _as_invalid_input():
-            frame = dataframe_from_parsed_json(split, "split", self._schema)
+            frame = _server.dataframe_from_parsed_json(split, "split", self._schema)
         for name, cells in columns.items():
             if self._nulls and self._types[name] == DataType.string and None in cells:
                 frame[name] = self._nulls.text(cells)
@@ -76,9 +78,12 @@ class Unsigned(Layout):
         rows = require_rows(input)
         with _as_invalid_input():
             if all(isinstance(row, dict) for row in rows):
-                frame = dataframe_from_parsed_json(rows, "records")
+                frame = _server.dataframe_from_parsed_json(rows, "records")
                 return Part(frame, len(rows), tuple(frame.dtypes.items()))
-            array = parse_tf_serving_input({"inputs": rows})
+            array = np.array(rows, dtype=object)
+            # NumPy's own type for bytes would drop the zeros at their ends.
+            if bytes not in map(type, array.flat):
+                array = _server.parse_tf_serving_input({"inputs": rows})
         return Part(array, len(rows), (array.dtype.str, array.shape[1:]))
 
     def join(self, parts: list[Part]) -> Any:

@@ -78,7 +78,7 @@ class Columns:
     def _warnings(self, rows: list[Any]) -> Sequence[str]:
         keys = {key for row in rows if isinstance(row, dict) for key in row}
         is_known = self.names is None or keys.issubset(self.names)
-        return () if is_known else ("unknown_columns_ignored",)
+        return () if is_known else ("input_members_ignored",)
 
     def _names_in(self, rows: list[Any]) -> tuple[str, ...] | None:
         if not all(isinstance(row, dict) for row in rows):
