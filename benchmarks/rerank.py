@@ -1,6 +1,6 @@
 """Reranking over HTTP, against sentence-transformers in this process at its best batch size.
 
-python -m benchmarks.rerank [--source MODEL] [--rounds 5]
+python -m benchmarks.rerank [--source MODEL] [--rounds 4]
 
 The library gets all of a round's pairs in one call, so it can sort them by length.
 """
@@ -93,7 +93,7 @@ def compare(report, port, library, workload, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", default=MARCO.source)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     with Report() as report, tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
         source = str(fetch(arguments.source, Path.cwd(), "rerank").path)
