@@ -73,10 +73,11 @@ class File(Shape):
 @dataclass(frozen=True)
 class ListOf(Shape):
     item: Shape
+    name: str = ""
 
     @property
     def expected(self) -> str:
-        return f"a list, with each item {self.item.expected}"
+        return self.name or f"a list, with each item {self.item.expected}"
 
     def fits(self, value: Any) -> bool:
         return isinstance(value, list) and bool(value) and self.item.fits(value[0])

@@ -94,7 +94,8 @@ QUESTION = Members(
 
 
 def _chat(content: Shape) -> Shape:
-    return ListOf(Members({"role": word("system", "user", "assistant"), "content": content}))
+    message = Members({"role": word("system", "user", "assistant"), "content": content})
+    return ListOf(message, "a list of messages, each with 'role' and 'content'")
 
 
 TASKS = {
@@ -159,7 +160,7 @@ TASKS = {
     "text-generation": Task(OneOf(TEXTS, _chat(TEXT)), GENERATION | {"return_full_text": BOOLEAN}),
     "text-to-audio": Task(TEXTS, GENERATE_KWARGS),
     "token-classification": Task(
-        OneOf(TEXTS, ListOf(ListOf(TEXT))),
+        OneOf(TEXTS, ListOf(ListOf(TEXT), "a list of lists of words")),
         {
             "aggregation_strategy": _one_of("none", "simple", "first", "average", "max"),
             "ignore_labels": Check("a list of strings", lambda it: it == [] or PHRASES.accepts(it)),
