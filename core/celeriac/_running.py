@@ -17,7 +17,7 @@ class RunningJob:
         """Such a job reports to nobody, as in warm-up."""
         self.id = job_id
         self.canceled = False
-        """True once its output is no longer wanted: it was canceled, expired or taken back."""
+        """True once its output is no longer wanted, because it was canceled or has expired."""
 
     @property
     def folder(self) -> Path:
