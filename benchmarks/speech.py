@@ -30,7 +30,7 @@ from tests.speech.recordings import RATE, decoded, write
 
 SOURCE = "openai/whisper-tiny"
 CLIPS = 16
-ROUNDS = 3
+ROUNDS = 2
 # Told the language, the peers are spared a second pass of their encoders.
 PARAMS = {"language": "en"}
 SENTENCES = [
