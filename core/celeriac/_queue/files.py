@@ -38,7 +38,7 @@ _RECOVERED_AFTER_S = 10  # A full disk fails only some calls, and that is one ou
 _READ_BYTES = 2**20
 _ID_PREFIX = "file-"
 _ANONYMOUS = "-"  # No key's name starts so.
-_PART_BYTES = 8 * 2**20  # S3 takes up to 10,000 parts, and each is held in memory.
+_PART_BYTES = 5 * 2**20  # The least that S3 takes, since each is held in memory. It takes 10,000.
 
 
 class FileStore:
