@@ -68,6 +68,8 @@ async def _receive_in_parts(
             body.write(message["body"])
             if not message["more_body"]:
                 return body.getvalue()
+            if body.tell() > _PART_BYTES:
+                await reservation.budget.pace()
             message = await request.receive()
     finally:
         lapse.cancel()
@@ -88,7 +90,8 @@ async def _decompressed(packed: bytes, encoding: str, reservation: Reservation) 
             break
         reserve(reservation, body.tell() + len(part))
         body.write(part)
-        await asyncio.sleep(0)  # Other requests go on meanwhile.
+        if body.tell() >= _PART_BYTES:
+            await reservation.budget.pace()
     if not stream.eof or stream.unused_data or source.read(1):
         raise InvalidRequest(f"The body is not one whole {encoding} stream.")
     return body.getvalue()

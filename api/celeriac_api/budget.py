@@ -13,6 +13,7 @@ _SMALL_BYTES, _MEDIUM_BYTES = 256 * 2**10, 4 * 2**20
 _MEDIUM_SHARE, _LARGE_SHARE = 7 / 8, 3 / 4
 # A request counts as at most this, or one that is within every limit might never be served.
 _LARGEST_SHARE = 1 / 2
+_PARTS_PER_TICK = 8
 
 
 def ceiling(total: int, wanted: int) -> float:
@@ -31,6 +32,7 @@ class BodyBudget:
         self.used = 0
         self._app = app
         self.turn = asyncio.Lock()
+        self._parts = asyncio.Semaphore(_PARTS_PER_TICK)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["reservation"] = reservation = Reservation(self)
@@ -38,6 +40,11 @@ class BodyBudget:
             await self._app(scope, receive, send)
         finally:
             self.used -= reservation.size
+
+    async def pace(self) -> None:
+        """Call it between a body's parts. However many bodies come, a tick then stays short."""
+        async with self._parts:
+            await asyncio.sleep(0)
 
 
 class Reservation:

@@ -10,6 +10,7 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
 from celeriac.errors import InvalidRequest, TooLarge
+from celeriac_api.budget import reservation_of
 
 _MAX_OTHER_BYTES = 64 * 1024
 """For all of a form but its file's content."""
@@ -52,6 +53,7 @@ class Form:
                 if len(self._unread) >= _CHUNK_BYTES:
                     yield bytes(self._unread)
                     self._unread.clear()
+                await reservation_of(self._request).budget.pace()
         except FormParserError as error:
             raise InvalidRequest(f"The form can't be read: {error}") from None
         if not self._has_ended:
