@@ -81,7 +81,7 @@ def test_a_port_in_use_is_named(stack, flag):
     ("arguments", "cause"),
     [
         (["nowhere"], "nowhere is not a folder"),
-        (["--durability", "strong"], "'process' or 'disk'"),
+        (["--durability", "strong"], "'process', 'disk' or 'replica'"),
         (["--memory-budget", "lots"], "MEMORY_BUDGET"),
         (["--redis-url", "redis://127.0.0.1:{port}"], "Redis can't be reached"),
     ],
