@@ -26,7 +26,7 @@ _PREFER_WAIT = re.compile(
 )
 _SEND_FILES = "Send a file as a form (curl -F input=@PATH), or as a Path in the Python client."
 _TEXT_FIELDS = ("priority", "webhook")
-_USUAL_OPTIONS_BYTES = 1024
+_NEGLIGIBLE_BYTES = 1024
 _NO_INPUT = msgspec.Raw()
 
 
@@ -75,11 +75,14 @@ async def read_submission(request: Request) -> Submission:
         raise TooLarge(f"{error} As JSON, bytes grow by a third. {_SEND_FILES}") from None
     try:
         job: JobRequest = parse_json(body, _job_decoder)
-        # The input stays text, but params become objects.
-        if len(body) - len(job.input) > _USUAL_OPTIONS_BYTES:
-            reservation_of(request).add(parsed_bytes(msgspec.json.encode(job.params)))
-        await reservation_of(request).take_turn()
-        return _submission(request, job)
+        submission = _submission(request, job)
+        if len(body) > _NEGLIGIBLE_BYTES:
+            reservation = reservation_of(request)
+            # The input stays text, but params become objects.
+            reservation.add(parsed_bytes(msgspec.json.encode(job.params)))
+            submission.on_stored = partial(_free_body, reservation)
+            await reservation.take_turn()
+        return submission
     except InvalidRequest:
         if body.removeprefix(BOM_UTF8).lstrip().startswith((b"{", b"[")):
             raise
@@ -112,7 +115,6 @@ def _submission(request: Request, job: JobRequest) -> Submission:
         idempotency_key=_idempotency_key(request),
         streamed=job.stream,
         takes_file=True,
-        on_stored=partial(_free_body, reservation_of(request)),
     )
 
 
