@@ -32,16 +32,21 @@ class RedisAccess(msgspec.Struct, frozen=True):
 
 
 def sentinel_urls(url: str) -> list[SplitResult]:
-    """Empty for a plain URL. Raises ValueError for a list that can't be read."""
+    """Empty for a plain URL. Raises ValueError for either kind, if it can't be read."""
     if not url.startswith("sentinel://"):
+        _check_port(urlsplit(url))
         return []
     parts = [urlsplit(part) for part in url.split(";")]
     for part in parts:
         is_plain = not part.query and (part.path.strip("/") or "0").isdecimal()
         if part.scheme != "sentinel" or not part.hostname or not is_plain:
             raise ValueError("should be written sentinel://HOST:PORT/DB, with ';' between them")
-        try:
-            part.port  # noqa: B018
-        except ValueError:  # Its own message could quote a part of the password.
-            raise ValueError("has a port that is no number up to 65535") from None
+        _check_port(part)
     return parts
+
+
+def _check_port(url: SplitResult) -> None:
+    try:
+        url.port  # noqa: B018
+    except ValueError:  # Its own message could quote a part of the password.
+        raise ValueError("has a port that is no number up to 65535") from None

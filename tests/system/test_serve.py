@@ -82,6 +82,7 @@ def test_a_port_in_use_is_named(stack, flag):
     [
         (["nowhere"], "nowhere is not a folder"),
         (["--durability", "strong"], "'process', 'disk' or 'replica'"),
+        (["--redis-url", "redis://127.0.0.1:abc"], "no number up to 65535"),
         (["--memory-budget", "lots"], "MEMORY_BUDGET"),
         (["--redis-url", "redis://127.0.0.1:{port}"], "Redis can't be reached"),
     ],
