@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # What `make run` needs. Once everything has been installed, that is what is kept up to date.
 RUNNABLE := $(firstword $(wildcard .venv/installed) .venv/runnable)
 
-.PHONY: run install kernels redis compiler postgresql chromium llama-server test test-lowest test-gpu lint check-deploy check-frameworks bench
+.PHONY: run install kernels redis compiler postgresql chromium llama-server test test-lowest test-gpu lint check-deploy check-frameworks check-models bench
 
 run: redis $(RUNNABLE) kernels
 	@exec $(BIN)/celeriac serve $(ARGS)
@@ -101,6 +101,11 @@ check-deploy: install
 
 check-frameworks: install .venv/frameworks/installed
 	$(BIN)/pytest --capture no tests/frameworks/check.py
+
+# The runtimes against their libraries, on real weights that are too large for CI.
+check-models: install
+	@scripts/ensure-installed espeak-ng
+	$(BIN)/pytest $(or $(ARGS),tests/large_models/check_*.py)
 
 bench: install
 	$(BIN)/python -m benchmarks.peers $(ARGS)
