@@ -359,14 +359,18 @@ def test_a_python_model_never_sees_another_jobs_rows_unless_it_is_declared_safe(
     assert_allclose(model.predict([[1, None], [100]], {})[0], [1, 1])
 
 
-def test_a_param_that_mlflow_would_drop_is_refused(serve, tmp_path):
-    model = serve(as_seen, PEOPLE, ParamSchema([ParamSpec("scale", "double", 1.0)]))
+def test_a_param_that_mlflow_drops_gives_a_warning(serve, tmp_path):
+    schema = ParamSchema([ParamSpec("scale", "double", 1.0)])
+    model = serve(lambda frame, params: frame.height * params["scale"], PEOPLE, schema)
     save_wine(tmp_path / "wine", WINES)
+    estimator = load(Setup(tmp_path / "wine"))
 
-    with pytest.raises(InvalidInput, match=r"\['scael'\]. This model takes scale"):
-        model.predict([[["Ann", 30, 2]]], {"scael": 2})
-    with pytest.raises(InvalidInput, match=r"\['method'\]. This model takes none"):
-        load(Setup(tmp_path / "wine")).predict([[[3, 9]]], {"method": "predict_proba"})
+    (scaled,) = model.predict([[["Ann", 30, 2]]], {"scale": 3.0, "trace": "a1"})
+    (labels,) = estimator.predict([[[3, 9]]], {"method": "predict_proba"})
+
+    assert scaled.warnings == labels.warnings == ("params_ignored",)
+    assert list(scaled.output) == [6]
+    assert list(labels.output) == list(estimator.predict([[[3, 9]]], {})[0])
 
 
 def test_without_a_signature_bytes_arrive_whole(serve):

@@ -195,6 +195,7 @@ def test_bytes_in_a_tensor_of_strings_are_its_text(build):
     assert ys(echo, {"x": ["é".encode()]}) == [["é"]]
 
 
-def test_a_param_is_refused_by_name(build):
-    with pytest.raises(InvalidInput, match="top_k"):
-        build(DOUBLE).predict([{"x": [[1, 2]]}], {"top_k": 1})
+def test_a_param_changes_no_answer_and_gives_a_warning(build):
+    (answer,) = build(DOUBLE).predict([{"x": [[1, 2]]}], {"trace": "a1"})
+
+    assert (answer.output["y"].tolist(), answer.warnings) == ([[2, 4]], ("params_ignored",))

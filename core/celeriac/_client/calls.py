@@ -37,7 +37,9 @@ Params = Mapping[str, Any] | None
 _LONG_POLL_S = 25
 _SHORTEST_POLL_S = 0.1
 _MEANINGS = {
-    "input_truncated": "The input was too long for the model, which read only a part of it."
+    "input_truncated": "The input was too long for the model, which read only a part of it.",
+    "input_members_ignored": "The input has members that the model does not read.",
+    "params_ignored": "The job has params that the model does not take.",
 }
 _SEGMENT = re.compile(r"(?!\.\.?$)[!-.0-~]{1,128}")
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from celeriac.errors import ConfigError, InvalidInput
+from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.base import Annotated, Params, Predictor, Setup, is_out_of_memory
 
 log = logging.getLogger(__name__)
@@ -67,15 +67,12 @@ def may_merge(setup: Setup, find_row_mixer: Callable[[], str | None]) -> bool:
     return mixer is None
 
 
-def refuse_unknown_params(params: Params, known: Collection[str] = ()) -> None:
-    if unknown := sorted(params.keys() - known):
-        takes = ", ".join(known) or "none"
-        raise InvalidInput(f"Unknown params {unknown!s:.200}. This model takes {takes}.")
-
-
 class MergingPredictor(Predictor):
     signature: dict[str, Any]
     """The inputs, outputs and layout in Open Inference terms, as plain JSON."""
+
+    param_names: Collection[str] = ()
+    """Others are left out with a warning, since clients of other servers send some of their own."""
 
     def __init__(
         self,
@@ -97,15 +94,17 @@ class MergingPredictor(Predictor):
         return self._layout.rows(input)
 
     def predict(self, inputs: list[Any], params: Params) -> list[Any]:
+        known = {name: value for name, value in params.items() if name in self.param_names}
+        ignored = ["params_ignored"] if len(known) < len(params) else []
         parts = [self._layout.read(input) for input in inputs]
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index, part in enumerate(parts):
             groups[object() if part.kind is None else part.kind].append(index)
         outputs: list[Any] = [None] * len(parts)
         for group in groups.values():
-            answers = self._answer([parts[index] for index in group], params)
+            answers = self._answer([parts[index] for index in group], known)
             for index, answer in zip(group, answers, strict=True):
-                warnings = parts[index].warnings
+                warnings = (*parts[index].warnings, *ignored)
                 outputs[index] = Annotated(answer, warnings) if warnings else answer
         return outputs
 

@@ -9,12 +9,7 @@ import numpy as np
 from celeriac.errors import ConfigError, InvalidInput
 from celeriac_workers.runtimes import estimators, sklearn
 from celeriac_workers.runtimes.base import Params, Setup
-from celeriac_workers.runtimes.merging import (
-    Layout,
-    MergingPredictor,
-    may_merge,
-    refuse_unknown_params,
-)
+from celeriac_workers.runtimes.merging import Layout, MergingPredictor, may_merge
 from celeriac_workers.runtimes.model_code import ModelCode
 from celeriac_workers.runtimes.tables import Numbers, Verbatim, plain
 from celeriac_workers.runtimes.tensors import ANY_SIZE, NamedTensors, OneTensor, Tensor, describe
@@ -42,7 +37,7 @@ class Pyfunc(MergingPredictor):
         self._method = model.metadata.flavors[pyfunc.FLAVOR_NAME].get("predict_fn", "predict")
         # MLflow drops the params that a signature lacks, and gives an estimator none at all.
         schema = None if self._is_estimator else model.metadata.get_params_schema()
-        self._param_names = [param.name for param in schema.params] if schema else []
+        self.param_names = [param.name for param in schema.params] if schema else []
         inputs = _describe(model.metadata.get_input_schema(), "input-0")
         if self._is_estimator and not inputs:
             inputs = sklearn.describe_inputs(layout)
@@ -50,7 +45,6 @@ class Pyfunc(MergingPredictor):
         super().__init__(layout, inputs, outputs, merges)
 
     def call(self, data: Any, params: Params) -> Any:
-        refuse_unknown_params(params, self._param_names)
         self._code.activate()
         return self._run(data, params)
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from celeriac.errors import ConfigError, InvalidInput
 from celeriac_workers.runtimes.base import Params, Setup
-from celeriac_workers.runtimes.merging import MergingPredictor, may_merge, refuse_unknown_params
+from celeriac_workers.runtimes.merging import MergingPredictor, may_merge
 from celeriac_workers.runtimes.model_files import find_model_file
 from celeriac_workers.runtimes.onnx_rows import find_row_mixer
 from celeriac_workers.runtimes.tensors import ANY_SIZE, NamedTensors, Tensor
@@ -46,7 +46,6 @@ class Graph(MergingPredictor):
         )
 
     def call(self, data: Any, params: Params) -> dict[str, Any]:
-        refuse_unknown_params(params)
         feed = {name: _as_text(it) if it.dtype == object else it for name, it in data.items()}
         try:
             values = self.session.run(self._output_names, feed)

@@ -13,13 +13,7 @@ from sklearn.pipeline import Pipeline
 from celeriac.errors import ConfigError, InvalidInput
 from celeriac_workers.runtimes.base import Params, Setup
 from celeriac_workers.runtimes.estimators import find_row_mixer, nulls_for
-from celeriac_workers.runtimes.merging import (
-    Layout,
-    MergingPredictor,
-    Part,
-    may_merge,
-    refuse_unknown_params,
-)
+from celeriac_workers.runtimes.merging import Layout, MergingPredictor, Part, may_merge
 from celeriac_workers.runtimes.model_code import ModelCode
 from celeriac_workers.runtimes.model_files import find_model_file
 from celeriac_workers.runtimes.tables import (
@@ -56,6 +50,7 @@ NUMERIC_MODULES = (
 
 class Estimator(MergingPredictor):
     can_break_process = False
+    param_names = ("method",)
 
     def __init__(self, estimator: Any, code: ModelCode, merges: bool) -> None:
         self._estimator = estimator
@@ -65,9 +60,14 @@ class Estimator(MergingPredictor):
         outputs = [_describe_output(estimator, method) for method in self._methods]
         super().__init__(layout, describe_inputs(layout), outputs, merges)
 
+    def predict(self, inputs: list[Any], params: Params) -> list[Any]:
+        # A misspelt `method` would give labels for probabilities.
+        if unknown := sorted(params.keys() - self.param_names):
+            raise InvalidInput(f"Unknown params {unknown!s:.200}; the only one is 'method'.")
+        return super().predict(inputs, params)
+
     def call(self, data: Any, params: Params) -> Any:
         method = params.get("method", self._methods[0])
-        refuse_unknown_params(params, ["method"])
         if method not in self._methods:
             raise InvalidInput(f"This model's methods are {self._methods}, not {method!r}.")
         self._code.activate()
