@@ -297,6 +297,30 @@ def test_a_crashed_replicas_folders_are_removed_and_its_job_gets_the_file_again(
     assert list(server.temporary.glob("celeriac-*")) == []
 
 
+def test_an_outputs_file_waits_for_the_store_and_its_job_runs_once(
+    server, talk, shared_stack, tmp_path
+):
+    jobs = shared_stack.state / "files" / "jobs"
+    jobs.mkdir(parents=True, exist_ok=True)
+    # A file in the place of the owner's folder makes each write fail.
+    (blocked := jobs / "admin").touch()
+    admin, shared = Client(server.api.url, server.keys["admin"]), tmp_path / "shared.txt"
+    canceled = admin.submit("craftsman", orders(["shout", talk]))
+    eventually(lambda: list(server.temporary.glob("celeriac-*/output/LOUD.txt")))
+    canceled.cancel()
+    assert admin.predict("craftsman", "no file") == "no file"
+
+    first = admin.submit("craftsman", orders(["append", [str(shared), "one"]]))
+    eventually(shared.exists)
+    second = admin.submit("craftsman", orders(["append", [str(shared), " two"]]))
+    blocked.unlink()
+
+    texts = [admin.download(it.result(), tmp_path / "got").read_text() for it in (first, second)]
+    admin.close()
+    assert texts == ["one", "one two"]
+    assert list(server.temporary.glob("celeriac-*")) == []
+
+
 def test_a_pipeline_passes_files_on_and_repeats_no_step_after_a_crash(
     server, client, talk, tmp_path, sweep
 ):

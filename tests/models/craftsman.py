@@ -49,6 +49,9 @@ class Craftsman(Model):
                 case "shout":
                     output = {"loud": job.folder / "LOUD.txt"}
                     output["loud"].write_bytes(argument.read_bytes().upper())
+                case "append":
+                    with (output := Path(argument[0])).open("a") as file:
+                        file.write(argument[1])
                 case "return_path":
                     output = Path(argument)
                 case "warn":

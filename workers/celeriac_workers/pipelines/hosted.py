@@ -21,7 +21,7 @@ from celeriac._queue.settlements import Outcome
 from celeriac.errors import CeleriacError, ConfigError, JobFailed
 from celeriac_workers import sources
 from celeriac_workers.pipelines.run import Clock, Run, Waiting
-from celeriac_workers.pipelines.steps import Steps
+from celeriac_workers.pipelines.steps import Steps, with_store
 from celeriac_workers.pipelines.watch import current_job
 from celeriac_workers.replica.hosted import Hosted
 from celeriac_workers.replica.job_files import JobFolder, Paths
@@ -147,7 +147,7 @@ class HostedPipeline(Hosted):
             outcome = outcome_of(answer, self.version, paths, record.stock)
             if paths and not steps.is_abandoned:
                 with waiting.clock.paused():
-                    outcome = await asyncio.to_thread(
+                    outcome = await with_store(
                         with_files_stored, outcome, paths, self._producer.files, record
                     )
             if not steps.is_abandoned:

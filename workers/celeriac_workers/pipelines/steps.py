@@ -17,7 +17,7 @@ from celeriac._queue.producer import Producer
 from celeriac._queue.settlements import ABANDONED, CANCELED, Outcome
 from celeriac._queue.submissions import Submission, by_content
 from celeriac.errors import CeleriacError, JobFailed, RetryLater, StoreUnavailable, UnknownModel
-from celeriac_workers.replica.job_files import JobFolder, Paths
+from celeriac_workers.replica.job_files import RETRY_STORE_S, JobFolder, Paths
 
 T = TypeVar("T")
 
@@ -25,7 +25,6 @@ MAX_DEPTH = 8
 MAX_STEPS = 10_000
 
 _RETRY_S = 0.1
-_RETRY_FILES_S = 2.0
 _WAIT_S = 30.0
 
 
@@ -63,9 +62,7 @@ class Steps:
             parent=self._run,
         )
         if paths:
-            submission.files = await _with_store(
-                paths.store, self._producer.files, self._run.caller
-            )
+            submission.files = await with_store(paths.store, self._producer.files, self._run.caller)
         ended = None
         while ended is None:
             ended = await self._outcome(self._next_id(submission), submission)
@@ -74,7 +71,7 @@ class Steps:
             raise JobFailed(error.code, f"{where} did not succeed: {error.message}")
         self.warnings |= dict.fromkeys(ended.record.warnings)
         output, files = values.decode(ended.output), ended.record.output_files
-        return await _with_store(self.folder.fetch, output, files) if files else output
+        return await with_store(self.folder.fetch, output, files) if files else output
 
     async def cancel_unfinished(self) -> None:
         await asyncio.gather(*(self._cancel(job_id, ABANDONED) for job_id in [*self.unfinished]))
@@ -124,9 +121,9 @@ class Steps:
         self._ended[step.record.id] = outline(step.record)
 
 
-async def _with_store(transfer: Callable[..., T], *args: Any) -> T:
+async def with_store(transfer: Callable[..., T], *args: Any) -> T:
     """Like a step, a transfer of files waits through an outage."""
     while True:
         with suppress(StoreUnavailable):
             return await asyncio.to_thread(transfer, *args)
-        await asyncio.sleep(_RETRY_FILES_S)
+        await asyncio.sleep(RETRY_STORE_S)

@@ -136,9 +136,10 @@ class HostedModel(Hosted):
         self._set_state("unloaded")
 
     def room(self) -> int:
-        if self.engine is None or any(record.suspect for record in self.held.values()):
+        has_suspect = any(record.suspect for record in self.held.values())
+        if self.engine is None or has_suspect or self.files.storing:
             return 0
-        return max(0, self.engine.room() - len(self._unjoined) - len(self.files.fetching))
+        return max(0, self.engine.room() - len(self._unjoined) - len(self.files.transfers))
 
     def hold(self, job: Claimed, now: float) -> Outcome | None:
         """Take a claimed job. Gives its outcome if it can't run."""
@@ -163,23 +164,30 @@ class HostedModel(Hosted):
         record = self.held.pop(job_id, None)
         self._logs.pop(job_id, None)
         if record:
-            was_fetching = job_id in self.files.fetching
+            was_in_transfer = job_id in self.files.transfers
             self.files.remove(job_id)
-            is_joined = self._unjoined.pop(job_id, None) is None and not was_fetching
+            is_joined = self._unjoined.pop(job_id, None) is None and not was_in_transfer
             if is_joined and self.engine is not None:
                 self.engine.drop(job_id)
         return record
 
-    def take_fetched(self, now: float, wait_s: float) -> list[tuple[Record, Outcome]]:
-        """Lets the jobs whose files have come join. Gives those whose files can't."""
-        ended = []
-        for job_id, opened in self.files.fetched(now, 0 if self.engine else wait_s):
+    def take_transferred(self, now: float, wait_s: float) -> list[tuple[Record, Outcome]]:
+        """Lets the jobs whose files have come join. Gives the jobs that have ended."""
+        ended, can_step = [], self.engine and not self.files.storing
+        for job_id, opened in self.files.transferred(now, 0 if can_step else wait_s):
             if isinstance(opened, Outcome):
                 self._logs.pop(job_id, None)
                 ended.append((self.held.pop(job_id), opened))
             else:
                 self._unjoined[job_id] = opened
         return ended
+
+    def conclude(self, ended: list[tuple[Record, Outcome]]) -> list[tuple[Record, Outcome]]:
+        """Gives the jobs to settle. One whose output has files is held until they are stored."""
+        concluded = self.files.conclude(ended)
+        if self.files.storing:
+            self.held |= {job.id: job for job, _ in ended if job.id in self.files.storing}
+        return concluded
 
     def progress(self) -> list[tuple[str, Progress]]:
         assert self.engine is not None

@@ -14,20 +14,13 @@ from celeriac import _values as values
 from celeriac._jobs import JobFile, Record
 from celeriac._queue.files import FileStore, new_job_file_id
 from celeriac.errors import CeleriacError, ConfigError, InvalidInput
+from celeriac_workers.replica.leftovers import folder_prefix
+
+RETRY_STORE_S = 2.0
 
 _MAX_NAME_BYTES = 200
 _NO_STORE = "The job has files, and its worker has no CELERIAC_FILES_URL."
 _making = threading.Lock()
-
-
-def remove_folders(replica_id: str) -> None:
-    """For the worker, after a replica that may have had no time to."""
-    for folder in Path(tempfile.gettempdir()).glob(_prefix(replica_id) + "*"):
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _prefix(replica_id: str) -> str:
-    return f"celeriac-{replica_id}-"
 
 
 def local_name(filename: str) -> str:
@@ -45,13 +38,13 @@ class JobFolder:
         self.fetched: dict[Path, JobFile] = {}
         self._store = store
         self._owner = job.caller
-        self._replica_id = replica_id
+        self._prefix = folder_prefix(replica_id)
         self._path: Path | None = None
         self._is_removed = False
 
     def subfolder(self, name: str) -> Path:
         with _making:
-            self._path = self._path or Path(tempfile.mkdtemp(prefix=_prefix(self._replica_id)))
+            self._path = self._path or Path(tempfile.mkdtemp(prefix=self._prefix))
         (self._path / name).mkdir(exist_ok=True)
         return self._path / name
 
@@ -110,6 +103,7 @@ class Paths(dict[Path, str]):
         """Those that are `stored` already keep their ids."""
         self._job_id = job_id
         self._stored = stored or {}
+        self._begun: set[str] = set()
 
     def convert(self, value: Any) -> Any:
         if not isinstance(value, Path):
@@ -120,7 +114,7 @@ class Paths(dict[Path, str]):
         return values.file_reference(self[value])
 
     def store(self, store: FileStore | None, owner: str | None) -> list[JobFile]:
-        """It blocks."""
+        """It blocks. After StoreUnavailable, it may be called again."""
         if store is None:
             raise ConfigError(_NO_STORE)
         files = []
@@ -128,7 +122,13 @@ class Paths(dict[Path, str]):
             try:
                 if not path.is_file():
                     raise CeleriacError(f"The path {str(path)!r} is not a file.")
-                files.append(self._stored.get(path) or store.add(owner, file_id, path))
+                files.append(self._stored.get(path) or self._add(store, owner, file_id, path))
             except OSError as error:
                 raise CeleriacError(f"{str(path)!r} can't be read: {error.strerror}.") from None
         return files
+
+    def _add(self, store: FileStore, owner: str | None, file_id: str, path: Path) -> JobFile:
+        if file_id in self._begun:  # What the last try left is read-only.
+            store.delete(owner, store.locate(file_id)[1])
+        self._begun.add(file_id)
+        return store.add(owner, file_id, path)

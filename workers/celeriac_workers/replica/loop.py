@@ -163,10 +163,13 @@ class Replica:
             self._hold(model, claim)
 
     def _step(self, model: HostedModel) -> None:
-        if model.files.fetching:
+        if model.files.transfers:
             wait_s = _FILES_WAIT_IN_TURN_S if self._to_step else _FILES_WAIT_S
-            self._finish(model, model.take_fetched(self._redis.now(), wait_s))
+            self._finish(model, model.take_transferred(self._redis.now(), wait_s))
         if not model.held:  # Its jobs have been dropped.
+            return
+        if model.files.storing:  # Its next call might write to the same paths.
+            self._to_step.append(model)
             return
         only_job, started = next(iter(model.held)) if len(model.held) == 1 else "", time.monotonic()
         self._watchdog.arm(model.manifest.timeout_s, only_job)
@@ -190,8 +193,7 @@ class Replica:
             self._serving.clear()
 
     def _finish(self, model: HostedModel, ended: list[tuple[Record, Outcome]]) -> None:
-        if ended:
-            ended = model.files.conclude(ended)
+        if ended := model.conclude(ended):
             ttl_s = None if model.manifest.history else self._assignment.result_ttl_s
             for record, outcome in ended:
                 self._consumer.finish(record.id, outcome, ttl_s)

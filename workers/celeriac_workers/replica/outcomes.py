@@ -13,13 +13,12 @@ from celeriac._queue.settlements import CANCELED, EXPIRED, Outcome
 from celeriac.errors import CeleriacError, ConfigError, InvalidInput, StoreUnavailable
 from celeriac_workers.bridge import tagged_json
 from celeriac_workers.replica.batcher import WrongOutputs
-from celeriac_workers.replica.job_files import Paths
+from celeriac_workers.replica.job_files import RETRY_STORE_S, Paths
 from celeriac_workers.runtimes.base import Answer, Interrupted, Request, Result
 
 log = logging.getLogger(__name__)
 
 _MAX_MESSAGE_LENGTH = 2000
-_RETRY_FILE_S = 2.0
 _NO_FILE = "The job's input is in a file that its worker can't find. Check CELERIAC_FILES_URL."
 
 
@@ -30,7 +29,7 @@ def open_job(job: Claimed, defaults: dict[str, Any], now: float) -> Request | Ou
         record.attempts, record.started_at, record.batch_size = record.attempts - 1, None, None
         return CANCELED if record.revoked else EXPIRED
     if job.payload is None:
-        return Outcome("deferred", until_at=now + _RETRY_FILE_S)
+        return Outcome("deferred", until_at=now + RETRY_STORE_S)
     if record.input_file and not job.payload:
         return failed(ConfigError.code, _NO_FILE)
     try:
@@ -61,7 +60,7 @@ def has_files(job: Claimed) -> bool:
 def unfetched(error: CeleriacError, now: float) -> Outcome:
     """For a job whose input has a file that could not be fetched."""
     if isinstance(error, StoreUnavailable):
-        return Outcome("deferred", until_at=now + _RETRY_FILE_S)
+        return Outcome("deferred", until_at=now + RETRY_STORE_S)
     return failed(error.code, str(error))
 
 
@@ -103,11 +102,13 @@ def _encoded(output: Any, paths: Paths | None, is_stock: bool) -> tuple[bytes, b
 def with_files_stored(
     outcome: Outcome, paths: Paths, store: FileStore | None, job: Record
 ) -> Outcome:
-    """It blocks."""
+    """It blocks, and raises StoreUnavailable."""
     if outcome.status != "succeeded":
         return outcome
     try:
         return replace(outcome, files=paths.store(store, job.caller))
+    except StoreUnavailable:
+        raise
     except CeleriacError as error:
         message = f"A file of the output can't be stored. {error}"
         log.error(

@@ -11,7 +11,7 @@ from contextlib import suppress
 from celeriac._cluster import ModelInfo, ReplicaInfo
 from celeriac._jobs import JobError
 from celeriac._processes import describe_exit, kill_group, python_command
-from celeriac_workers.replica.job_files import remove_folders
+from celeriac_workers.replica.leftovers import FolderLock
 from celeriac_workers.replica.link import Assignment, Link, Report, Retire, Watchdog
 from celeriac_workers.worker.placement import Slot
 
@@ -63,6 +63,7 @@ class ReplicaProcess:
         self._fatal_error: str | None = None
         self._timeout_s: float | None = None
         self._is_done = False
+        self._folder_lock = FolderLock(self.id)
 
         ours, theirs = socket.socketpair()
         with theirs, tempfile.TemporaryFile() as cells:
@@ -133,7 +134,7 @@ class ReplicaProcess:
         kill_group(self._popen)
         code = self._popen.wait()
         self.link.socket.close()
-        remove_folders(self.id)
+        self._folder_lock.release()
         if self._timeout_s is not None:
             return JobError(
                 "model_timeout", f"The model call ran past timeout_s ({self._timeout_s:g} s)."
