@@ -113,10 +113,11 @@ def test_every_metric_and_label_that_a_query_names_exists(deployment):
         assert missing() == []
 
 
-def test_every_alert_has_a_section_in_the_operations_page():
-    page = (ROOT / "docs" / "operations.md").read_text()
+def test_every_alert_says_what_to_do():
+    (group,) = yaml.safe_load((ROOT / "monitoring" / "alerts.yml").read_text())["groups"]
+    explained = [rule["alert"] for rule in group["rules"] if rule["annotations"].get("description")]
 
-    assert re.findall(r"^### (Celeriac\w+)$", page, re.MULTILINE) == list(queries.ALERTS)
+    assert explained == list(queries.ALERTS)
 
 
 def test_a_worker_is_alive_while_a_model_loads_and_ready_only_after(deployment):

@@ -1,6 +1,7 @@
 """Checks the deployment files with their own tools, and no container engine: `make check-deploy`.
 
-It needs docker-compose, kubectl, kube-apiserver, etcd, prometheus and openssl on PATH.
+It needs docker-compose, kubectl, kube-apiserver, etcd, prometheus and openssl on PATH. The
+conda-forge packages are docker-compose, kubernetes-client, kubernetes-server, etcd and prometheus.
 """
 
 import json
