@@ -152,14 +152,14 @@ def test_an_adapters_template_and_generation_settings_are_used(tmp_path):
 
 def test_a_generator_refuses_or_flags_a_member_that_it_does_not_read(tmp_path):
     engine = load("text_generation", save_generator(tmp_path, "gpt2"))
-    members = [{"text_pair": "w6"}, {"messages": []}, {"token_ids": [5]}, {"temperature": 2}]
+    members = [{"text_pair": "w6"}, {}, {"messages": []}, {"token_ids": [5]}, {"tools": ["saw"]}]
     jobs = [({"text": "w5"} | it, generation.exactly(2)) for it in members]
 
-    *refused, flagged = generation.run(engine, jobs)
+    refused, plain, *flagged = generation.run(engine, jobs)
 
-    for failure, (name,) in zip(refused, members, strict=False):
-        assert isinstance(failure.error, InvalidInput) and name in str(failure.error)
-    assert list(flagged.warnings) == ["input_members_ignored"]
+    assert isinstance(refused.error, InvalidInput) and "text_pair" in str(refused.error)
+    for answer in flagged:
+        assert (answer.output, list(answer.warnings)) == (plain.output, ["input_members_ignored"])
 
 
 def retype_pooling(name):

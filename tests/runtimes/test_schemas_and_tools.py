@@ -239,7 +239,7 @@ def nested(depth):
         (ASKING | {"tools": "travel"}, {}, "must be a list"),
         (ASKING | {"tools": [TOOLS[0], {"name": "fly"}]}, {}, "tools[1]"),
         (ASKING | {"tools": [{"type": "function", "function": {"name": 'a"'}}]}, {}, "The name"),
-        ({"text": "Go", "tools": TOOLS}, {}, '"messages"'),
+        ({"text": "Go", "tools": TOOLS}, {"tool_choice": "required"}, "beside the messages"),
         ({"token_ids": [1, 272]}, {}, "0 to 271"),
         ({"token_ids": []}, {}, "token_ids"),
         ({"token_ids": [1] * 512}, {}, "The input is too long"),

@@ -95,6 +95,7 @@ def test_a_cross_encoder_tells_a_pair_that_fits_from_one_that_does_not():
     ("members", "warnings"),
     [
         ({"text_pairs": "Awful."}, ["input_members_ignored"]),
+        ({"image": "post.png", "input_ids": [5]}, ["input_members_ignored"]),
         ({"tokens": 2, "finish_reason": "stop", "text_pair": None}, []),
     ],
 )
@@ -104,10 +105,9 @@ def test_a_member_that_is_not_read_gets_a_warning(classifier, members, warnings)
     assert (answer.output, answer.warnings) == (close_to(plain.output), warnings)
 
 
-@pytest.mark.parametrize("members", [{"text_pair": ["Awful."]}, {"image": b""}])
-def test_a_member_that_would_change_the_answer_is_refused(classifier, members):
-    with pytest.raises(InvalidInput, match=next(iter(members))):
-        classifier.predict([{"text": "Fine."} | members], {})
+def test_a_second_text_that_is_no_string_is_refused(classifier):
+    with pytest.raises(InvalidInput, match="text_pair"):
+        classifier.predict([{"text": "Fine.", "text_pair": ["Awful."]}], {})
 
 
 def test_a_batch_of_many_tokens_keeps_its_order(tmp_path):

@@ -9,6 +9,7 @@ from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import Params, Predictor, Setup
 from celeriac_workers.runtimes.lists import ListPredictor, Row, Split, split_input
 from celeriac_workers.runtimes.text.checks import (
+    PAIR,
     Check,
     checked_params,
     integer,
@@ -41,6 +42,8 @@ class Embedder(ListPredictor):
         )
         self._read = runner.read
         self._prefix = prefix
+        # The library would embed an "image" too, if the model has such a modality.
+        self._refused = {PAIR, *model.modalities}
         self._tasks = TASKS | routes_of(model)
         self._prompts: dict[str, str] = dict.fromkeys(self._tasks, "") | model.prompts
         names = sorted(self._prompts)
@@ -63,7 +66,8 @@ class Embedder(ListPredictor):
         task = name if name in self._tasks else None
 
         def read(input: Any) -> Row:
-            return self._read(Item([text_of(input)], prompt, task, member_warnings(input)))
+            text = text_of(input, self._refused)
+            return self._read(Item([text], prompt, task, member_warnings(input)))
 
         return split_input(input, read, lambda vector: _shorten(vector, params.get("dimensions")))
 

@@ -17,12 +17,17 @@ from celeriac_workers.runtimes.networks.choice import Backends
 from celeriac_workers.runtimes.networks.encoder import Encoder
 from celeriac_workers.runtimes.text import encoding
 from celeriac_workers.runtimes.text.checkpoint import Checkpoint, load_checkpoint
-from celeriac_workers.runtimes.text.checks import checked_params, integer, member_warnings, text_of
+from celeriac_workers.runtimes.text.checks import (
+    PAIR,
+    checked_params,
+    integer,
+    member_warnings,
+    text_of,
+)
 from celeriac_workers.runtimes.text.padding import limits_on, pad
 from celeriac_workers.runtimes.text.reader import EXAMPLES, Prompt, Reader, sample_texts
 
 PARAMS = {"top_k": integer(1, 100_000)}
-PAIR = "text_pair"
 
 
 class Classifier(ListPredictor):
@@ -45,7 +50,7 @@ class Classifier(ListPredictor):
         return split_input(input, self._read, lambda scores: verdict(scores, self._labels, top_k))
 
     def _read(self, input: Any) -> Prompt:
-        text = text_of(input, [PAIR])
+        text = text_of(input, refused=())
         pair = input.get(PAIR) if isinstance(input, dict) else None
         if not isinstance(pair, str | None):
             raise InvalidInput(f'"{PAIR}" must be a string.')

@@ -28,14 +28,14 @@ class Tools:
 
 def read_tools(input: Any, params: Params) -> Tools | None:
     """None if no tool can be called."""
-    offered = input.get("tools") if isinstance(input, dict) else None
+    offered = input.get("tools") if isinstance(input, dict) and "text" not in input else None
     choice = params.get("tool_choice") or "auto"
     if offered is None or offered == []:
         if choice not in ("auto", "none"):
             raise InvalidInput("The param 'tool_choice' needs \"tools\" beside the messages.")
         return None
-    if "messages" not in input or "text" in input:
-        raise InvalidInput('"tools" go with "messages", and not with "text".')
+    if "messages" not in input:
+        raise InvalidInput('"tools" go with "messages".')
     if not isinstance(offered, list) or len(offered) > MAX_TOOLS:
         raise InvalidInput(f'"tools" must be a list of up to {MAX_TOOLS}, each {_FORM}.')
     schemas = dict(map(_name_and_schema, offered, range(len(offered))))

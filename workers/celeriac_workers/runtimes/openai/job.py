@@ -8,7 +8,7 @@ import msgspec
 
 from celeriac_workers.runtimes.base import Request, Usage
 from celeriac_workers.runtimes.openai.upstream import Json, Upstream, UpstreamError
-from celeriac_workers.runtimes.text.checks import MODEL_MEMBERS, member_warnings
+from celeriac_workers.runtimes.text.checks import member_warnings
 
 T = TypeVar("T")
 OnChunk = Callable[[], None]
@@ -31,9 +31,7 @@ class Job(ABC):
         """How much of that has been given out in pieces."""
         self.batch_size = 1
         items = request.input if isinstance(request.input, list) else [request.input]
-        self.warnings = sorted(
-            {it for item in items for it in member_warnings(item, MODEL_MEMBERS)}
-        )
+        self.warnings = sorted({it for item in items for it in member_warnings(item)})
 
     @abstractmethod
     async def run(self, upstream: Upstream, on_chunk: OnChunk) -> tuple[Any, Usage | None]:

@@ -7,10 +7,7 @@ from typing import Any
 
 from celeriac.errors import ConfigError, InvalidInput
 
-# Some model reads each of these, so an answer without it would be to another question.
-MODEL_MEMBERS = frozenset(
-    {"text_pair", "messages", "tools", "token_ids", "input_ids", "image", "images", "audio"}
-)
+PAIR = "text_pair"
 # They come with the text when a generator's or a transcriber's output feeds the next model.
 OUTPUT_MEMBERS = frozenset(
     {"tokens", "finish_reason", "texts", "logprobs", "reasoning"}
@@ -52,24 +49,25 @@ def list_of(item: Check, longest: int) -> Check:
     )
 
 
-def text_of(input: Any, also_read: Collection[str] = ()) -> str:
-    """`also_read` are the other members that the model takes."""
+def text_of(input: Any, refused: Collection[str] = (PAIR,)) -> str:
+    """`refused` are members that are part of the question: an answer without them is wrong."""
     text = input.get("text") if isinstance(input, dict) else input
     if not isinstance(text, str):
         raise InvalidInput('The input must be a string, or an object with a string in "text".')
-    if others := _other_members(input, also_read) & MODEL_MEMBERS:
+    if others := _beside_text(input).intersection(refused):
         raise InvalidInput(f'This model can\'t take "{min(others)}" beside "text".')
     return text
 
 
 def member_warnings(input: Any, also_read: Collection[str] = ()) -> tuple[str, ...]:
-    """For members that no model reads, such as a row's id or a misspelt name."""
-    return ("input_members_ignored",) if _other_members(input, also_read) - OUTPUT_MEMBERS else ()
+    """For members that the model leaves unread, such as a row's id or a misspelt name."""
+    unread = _beside_text(input).difference(also_read, OUTPUT_MEMBERS)
+    return ("input_members_ignored",) if unread else ()
 
 
-def _other_members(input: Any, also_read: Collection[str]) -> set[str]:
-    members = input.items() if isinstance(input, dict) else ()
-    return {name for name, value in members if value is not None} - {"text", *also_read}
+def _beside_text(input: Any) -> set[str]:
+    members = input.items() if isinstance(input, dict) and "text" in input else ()
+    return {name for name, value in members if value is not None} - {"text"}
 
 
 def checked_params(params: Mapping[str, Any], checks: Mapping[str, Check]) -> dict[str, Any]:
