@@ -29,7 +29,7 @@ KINDS = ["replica", "worker", "gateway", "keeper", "redis", "frozen worker", "fr
 FREEZE_S = 7, 12
 """Longer than a lease, and than any call's timeout."""
 SECONDS_PER_KILL = 2.5
-CALLERS, READERS = 512, 16
+CALLERS, READERS = 512, 128
 MOST_TRIES = 600
 
 
