@@ -37,9 +37,9 @@ class Transcriber(Model):
 
 
 NAMES = {
-    Generator: ["summarizer", "pegasus", "chat"],
+    Generator: ["summarizer", "pegasus", "chat", "SmolLM2-135M-Instruct"],
     Embedder: ["embedder"],
-    Classifier: ["sentiment", "screen", "detail"],
-    Reranker: ["reranker"],
-    Transcriber: ["whisper"],
+    Classifier: ["sentiment", "screen", "detail", "vit-base-patch16-224"],
+    Reranker: ["reranker", "ms-marco-MiniLM-L6-v2"],
+    Transcriber: ["whisper", "whisper-tiny"],
 }
