@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from fastapi import Request
 
@@ -14,6 +15,7 @@ from celeriac import _values as values
 from celeriac._cluster import ModelSpec
 from celeriac._jobs import Ended, JobFile, Record, new_job_id
 from celeriac._queue import metrics, registry
+from celeriac._queue.coalescer import Coalescer
 from celeriac._queue.files import FileStore, UploadStore, job_of_file
 from celeriac._queue.lookup import Found, Live
 from celeriac._queue.producer import Producer
@@ -44,6 +46,7 @@ class Gateway:
         database = Database(settings.database)
         database.create_if_missing()
         self.history, self.usage = History(database), UsageTable(database)
+        self._read_history = Coalescer(partial(asyncio.to_thread, self.history.get_many))
         self.files, self.batches = Files(database), Batches(database)
         self.keyring = Keyring(settings, self.producer.redis)
 
@@ -125,7 +128,7 @@ class Gateway:
         ]
 
     async def _visible(self, request: Request, job_id: str, found: Found) -> Live | Ended:
-        found = found or await asyncio.to_thread(self.history.get, job_id)
+        found = found or await self._read_history(job_id)
         if found is None or caller_of(request).scope not in (None, found.record.caller):
             raise UnknownJob(job_id)
         return found
