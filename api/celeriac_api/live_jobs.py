@@ -42,5 +42,5 @@ async def running(
 
 
 async def _read(producer: Producer, ids: list[str], status: str) -> list[Live]:
-    found = await lookup.read(producer.redis, [Query(job_id) for job_id in ids])
+    found = await lookup.read_replicated(producer.redis, [Query(job_id) for job_id in ids])
     return [job for job in found if isinstance(job, Live) and job.record.status == status]

@@ -111,7 +111,8 @@ def test_nothing_is_acknowledged_or_shown_until_a_replica_has_it(stack, gate):
         eventually(lambda: stack.redis.exists(f"celery-task-meta-{job_id}"))
 
         refusals = [api.get(f"/v1/jobs/{job_id}"), api.submit("held", "no"), api.get("/readyz")]
-        assert [it.status_code for it in refusals] == [503] * 3
+        refusals.append(api.post("/v1/models/held/cancel"))
+        assert [it.status_code for it in refusals] == [503] * 4
         assert all("no replica" in it.json()["detail"] for it in refusals)
         eventually(lambda: "no replica" in keeper.log() and "no replica" in gateway.log())
         assert api.get("/v1/jobs").json()["jobs"] == []

@@ -49,10 +49,11 @@ async def cancel_backlog(
     producer = gateway_of(request).producer
     # Counted first, so that this ends even while new jobs keep arriving.
     waiting = model_status(await producer.read_cluster(), model).queued
-    total, more = 0, True
+    total, more, socket = 0, True, producer.redis.next_socket
     while more and total < waiting:
         canceled, more = await lookup.interrupt_backlog(producer.redis, model, CANCELED, caller)
         total += canceled
+    await producer.redis.await_stored(socket)
     return json_response(Canceled(total))
 
 
@@ -74,7 +75,9 @@ async def remove_model(request: Request, model: str) -> Response:
     require_admin(request)
     producer = gateway_of(request).producer
     await producer.spec(model)
+    socket = producer.redis.next_socket
     await registry.register(producer.redis, removed=[model])
+    await producer.redis.await_stored(socket)
     return Response(status_code=204)
 
 

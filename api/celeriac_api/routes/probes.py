@@ -24,6 +24,6 @@ async def healthz() -> Response:
 async def readyz(request: Request) -> Response:
     gateway = gateway_of(request)
     await gateway.producer.read_cluster()
-    await gateway.producer.redis.await_stored()
+    await gateway.producer.redis.check_storage()
     gateway.keyring.check_known()
     return json_response(Health("ok"))

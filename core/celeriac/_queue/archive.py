@@ -31,8 +31,9 @@ class Unarchived:
 async def unarchived(redis: Connection) -> Unarchived:
     """The oldest outcomes in the log."""
     batch, logged, entry_bytes = Unarchived(), list[tuple[str, str]](), 0
+    socket = redis.next_socket
     if items := await redis.command("LRANGE", keys.OUTCOMES, 0, CHUNK - 1):
-        await redis.await_replica()
+        await redis.await_replica(socket)
     for item in items:
         job_id, _, rest = item.decode().partition(" ")
         size, _, usage = rest.partition(" ")

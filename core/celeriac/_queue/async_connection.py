@@ -38,6 +38,9 @@ class AsyncConnection(Connection):
         self._socket: _Socket | None = None
         self._connecting = asyncio.Lock()
 
+    def is_open(self) -> bool:
+        return self._socket is not None and self._socket.is_open()
+
     async def send(self, *commands: Command) -> list[Any]:
         socket = self._socket if self._socket and self._socket.is_open() else await self._connect()
         return await socket.send(commands)

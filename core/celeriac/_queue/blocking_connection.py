@@ -53,6 +53,9 @@ class BlockingConnection(Connection):
             return result
         return None
 
+    def is_open(self) -> bool:
+        return self._is_open
+
     async def send(self, *commands: Command) -> list[Any]:
         data, give_up_at = b"".join(map(hiredis.pack_command, commands)), None
         try:

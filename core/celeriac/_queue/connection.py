@@ -7,7 +7,7 @@ and a `BlockingConnection` in a plain thread.
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -25,17 +25,18 @@ TIMEOUT_S = 5
 PART_BYTES = 2**20
 """Larger values travel in parts, so that no call holds Redis or a slow link for long."""
 NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.TimeoutError, TimeoutError)
+REPLICA_WAIT_MS = 2000
+NO_REPLICA = "has no replica in reach, and takes no job without one"
 
 _CONNECT_TIMEOUT_S = 2
 _SENTINEL_TIMEOUT_S = 1
 # Other calls wait behind a WAIT on the same socket, so it is kept short once one has failed.
-_REPLICA_WAIT_MS, _REPLICA_RECHECK_MS = 2000, 100
-_NO_REPLICA = "has no replica in reach, and takes no job without one"
+_REPLICA_RECHECK_MS = 100
 _NOT_PRIMARY = "is no longer the primary, and a failover may be under way"
 _REFUSALS = {
     "MISCONF": "can't write to its disk, which may be full",
     "BUSY": "is busy with a long script",
-    "NOREPLICAS": _NO_REPLICA,
+    "NOREPLICAS": NO_REPLICA,
     "MASTERDOWN": _NOT_PRIMARY,
     "UNBLOCKED": _NOT_PRIMARY,
     "WAIT cannot be used with replica": _NOT_PRIMARY,
@@ -53,6 +54,14 @@ class Connection(ABC):
         self.sockets_opened = 0
         """A new socket may lead to a new primary, which lacks the old one's last writes."""
         self._clock_offset_s = time.time() - time.monotonic()
+
+    @property
+    def next_socket(self) -> int:
+        """The number of the socket that the next call will use."""
+        return self.sockets_opened + (not self.is_open())
+
+    @abstractmethod
+    def is_open(self) -> bool: ...
 
     @abstractmethod
     async def send(self, *commands: Command) -> list[Any]:
@@ -76,28 +85,35 @@ class Connection(ABC):
     async def command(self, *words: str | bytes | float) -> Any:
         return self._checked((await self.send(words))[0])
 
-    async def await_stored(self) -> None:
-        """Call it right after a write, before anyone is told that the write is safe."""
+    async def check_storage(self) -> None:
+        """Raises StoreUnavailable unless what Redis has been told so far is safe."""
         # Redis acknowledges the write that finds its disk full. From then on it refuses PING.
-        await self._on_same_socket(
-            self.check_replica() if self.needs_replica else self.command("PING")
-        )
+        await (self.check_replica() if self.needs_replica else self.command("PING"))
 
-    async def await_replica(self) -> None:
-        """Call it right after a read, before anyone is shown what a failover could undo."""
+    async def await_stored(self, socket: int) -> None:
+        """Call it after a write, before anyone is told that the write is safe.
+
+        `socket` is `next_socket` from before the write, since a later one may lead elsewhere.
+        """
+        await self.check_storage()
+        if socket != self.sockets_opened:
+            raise StoreUnavailable from ConnectionError("The connection was lost.")
+
+    async def await_replica(self, socket: int) -> None:
+        """Call it after a read, before showing or acting on what a failover could undo."""
         if self.needs_replica:
-            await self._on_same_socket(self.check_replica())
+            await self.await_stored(socket)
 
     async def check_replica(self) -> None:
         """Wait until a replica has all that the primary has now."""
-        wait_ms = _REPLICA_RECHECK_MS if self.lacks_replica else _REPLICA_WAIT_MS
+        wait_ms = _REPLICA_RECHECK_MS if self.lacks_replica else REPLICA_WAIT_MS
         # WAIT covers only this client's writes, so it follows one that comes after all others'.
         replies = await self.send(("PUBLISH", keys.BARRIER, ""), ("WAIT", 1, wait_ms))
         _, replicas = map(self._checked, replies)
         self.lacks_replica = not replicas
         if self.lacks_replica:
             self.reconnect()  # Its replica may be the primary by now.
-            raise StoreUnavailable(problem=_NO_REPLICA)
+            raise StoreUnavailable(problem=NO_REPLICA)
 
     async def script(self, name: str, /, *blobs: bytes, **args: Any) -> Any:
         """Run `lua/<name>.lua`, which sees the keyword arguments as the table `args`."""
@@ -150,12 +166,6 @@ class Connection(ABC):
                 return None
             parts.append(self._checked(part))
         return b"".join(parts)
-
-    async def _on_same_socket(self, check: Awaitable[Any]) -> None:
-        opened = self.sockets_opened
-        await check
-        if opened != self.sockets_opened:
-            raise StoreUnavailable from ConnectionError("The connection was lost.")
 
     def _checked(self, reply: Any) -> Any:
         if not isinstance(reply, Exception):

@@ -105,8 +105,9 @@ class Enqueuer:
         _, requests, blobs = zip(*jobs, strict=True)
         if self._redis.lacks_replica:  # So that a refused job is not stored all the same.
             await self._redis.check_replica()
+        socket = self._redis.next_socket
         results = await self._redis.script("enqueue", *blobs, requests=requests)
-        await self._redis.await_stored()
+        await self._redis.await_stored(socket)
         return _decode_results(results)
 
     async def _judge_deadlines(self, jobs: list[_Pending]) -> None:

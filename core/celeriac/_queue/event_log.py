@@ -121,8 +121,9 @@ class LogReader:
             # The job first: if it has ended by then, the entries that follow are all there are.
             if isinstance(self.job, Live):
                 self.job = await self._find()
+            socket = self._redis.next_socket
             page = await self._redis.command("LRANGE", self._key, first, first + PAGE - 1)
-            await self._redis.await_replica()
+            await self._redis.await_replica(socket)
         except BaseException:
             self._is_behind = True
             raise

@@ -79,6 +79,16 @@ async def read(redis: Connection, queries: Sequence[Query]) -> list[Found]:
     return found
 
 
+async def read_replicated(redis: Connection, queries: Sequence[Query]) -> list[Found]:
+    """As `read`, for what is shown to callers, or acted on outside Redis."""
+    socket = redis.next_socket
+    found = await read(redis, queries)
+    # That a job is missing needs it too: a primary that was cut off knows of no newer job.
+    if any(not isinstance(it, Live) or it.record.progress or it.record.steps for it in found):
+        await redis.await_replica(socket)
+    return found
+
+
 async def held(
     redis: Connection, replicas: Sequence[str] | None, epoch: int | None = None
 ) -> list[tuple[str, Record, str]]:
@@ -147,8 +157,10 @@ async def interrupt_backlog(
 async def revoke(redis: Connection, ids: Sequence[str]) -> None:
     """Celery's revoke: cancels jobs, also those whose messages no replica has seen yet."""
     entries = [result_entry(job_id, CANCELED, redis.now()) for job_id in ids]
+    socket = redis.next_socket
     await redis.script("revoke", *entries, ids=ids)
     await interrupt_ids(redis, ids, CANCELED)
+    await redis.await_stored(socket)
 
 
 def pairs(flat: list[Any]) -> Iterator[tuple[Any, Any]]:

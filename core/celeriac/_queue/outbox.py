@@ -20,9 +20,10 @@ class Entry:
 
 
 async def take(redis: Connection, outbox: Outbox, limit: int, hold_s: float) -> list[Entry]:
+    socket = redis.next_socket
     reply = await redis.script("outbox_take", outbox=outbox, limit=limit, hold_s=hold_s)
     if reply:
-        await redis.await_replica()
+        await redis.await_replica(socket)
     return [Entry(outbox, job_id.decode(), key, tries) for job_id, key, tries in reply]
 
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from celeriac import _tracing as tracing
@@ -40,7 +41,7 @@ class Producer:
         self._listener = Listener(access, self._cluster_changed.set)
         self._uploads = AsyncConnection(access)
         self._enqueuer = Enqueuer(self.redis, files, lambda: self.cluster, self._uploads)
-        self._read = Coalescer(self._read_all)
+        self._read = Coalescer(partial(lookup.read_replicated, self.redis))
         self._read_cluster = Coalescer(self._read_cluster_once)
         self.is_closing = False
 
@@ -163,13 +164,6 @@ class Producer:
             return await waiter
         finally:
             timer.cancel()
-
-    async def _read_all(self, queries: list[Query]) -> list[Found]:
-        found = await lookup.read(self.redis, queries)
-        # That a job is missing needs it too: a primary that was cut off knows of no newer job.
-        if not all(isinstance(job, Live) for job in found):
-            await self.redis.await_replica()
-        return found
 
     async def _read_cluster_once(self, callers: list[None]) -> list[Cluster]:
         self.cluster = await registry.read_cluster(self.redis)

@@ -35,9 +35,10 @@ async def register(
 
 
 async def set_paused(redis: Connection, model: str, is_paused: bool) -> None:
+    socket = redis.next_socket
     if not await redis.script("pause", model=model, is_paused=is_paused):
         raise UnknownModel(model)
-    await redis.await_stored()
+    await redis.await_stored(socket)
 
 
 async def queued_by_caller(redis: Connection) -> dict[str, int]:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from celery.backends.redis import RedisBackend, SentinelBackend
+from celery import states
+from celery.backends.redis import RedisBackend, ResultConsumer, SentinelBackend
 from celery.exceptions import ImproperlyConfigured
 from kombu.utils.functional import LRUCache
 
 from celeriac._jobs import Ended
 from celeriac._queue import keys
+from celeriac._queue.connection import NO_REPLICA, REPLICA_WAIT_MS
 from celeriac._queue.lookup import CHUNK
 from celeriac._queue.settlements import Outcome, result_entry
 from celeriac._settings import load_settings
@@ -18,6 +20,8 @@ from celeriac._sql.history import History
 from celeriac.errors import StoreUnavailable
 
 _MAX_SENT_IDS = 100_000
+_SETTINGS = ("database_url", "durability")
+"""Those that `result_backend_transport_options` may give in place of their variables."""
 
 
 def open_backend(app: Any, url: str | None = None) -> Any:
@@ -31,11 +35,23 @@ def open_backend(app: Any, url: str | None = None) -> Any:
     return (SentinelHistoryBackend if scheme == "sentinel" else HistoryBackend)(app=app, url=url)
 
 
+class _Subscriber(ResultConsumer):  # type: ignore[misc]
+    def on_state_change(self, meta: dict[str, Any], message: Any) -> None:
+        """A message may be ahead of Redis's replica. Reading the result waits for the replica."""
+        if self.backend.needs_replica and meta["status"] in states.READY_STATES:
+            meta = self.backend.get_task_meta(meta["task_id"], cache=False)
+        super().on_state_change(meta, message)
+
+
 class HistoryBackend(RedisBackend):  # type: ignore[misc]
+    ResultConsumer = _Subscriber
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         options = self.app.conf.result_backend_transport_options or {}
-        self._history = _open_history(options.get("database_url") or load_settings().database)
+        settings = load_settings(**{name: options.get(name) for name in _SETTINGS})
+        self.needs_replica = settings.durability == "replica"
+        self._history = _open_history(settings.database)
         self._sent = LRUCache(_MAX_SENT_IDS)
 
     def on_task_call(self, producer: Any, task_id: str) -> None:
@@ -48,6 +64,8 @@ class HistoryBackend(RedisBackend):  # type: ignore[misc]
     def mget(self, names: Sequence[bytes]) -> list[bytes | None]:
         """Redis comes first: it drops a result only once history has it."""
         entries = super().mget(names)
+        if self.needs_replica and any(entries):
+            entries = self._replicated(names)
         prefix = self.task_keyprefix
         missing = {
             name: name.removeprefix(prefix).decode()
@@ -59,6 +77,14 @@ class HistoryBackend(RedisBackend):  # type: ignore[misc]
             entry or archived.get(missing.get(name, ""))
             for name, entry in zip(names, entries, strict=True)
         ]
+
+    def _replicated(self, names: Sequence[bytes]) -> list[bytes | None]:
+        """As `Connection.check_replica` does. A pipeline keeps its commands on one socket."""
+        calls = self.client.pipeline(transaction=False).mget(names).publish(keys.BARRIER, "")
+        entries, _, replicas = calls.wait(1, REPLICA_WAIT_MS).execute()
+        if not replicas:
+            raise StoreUnavailable(problem=NO_REPLICA)
+        return list(entries)
 
     def _archived(self, ids: list[str]) -> dict[str, bytes]:
         try:

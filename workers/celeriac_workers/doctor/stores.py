@@ -23,7 +23,7 @@ def examine_redis(settings: Settings) -> list[Finding]:
             else:
                 remedy = "Give it space on its disk"
                 remedy += ", and a running replica." if redis.needs_replica else "."
-                redis.run(redis.await_stored())
+                redis.run(redis.check_storage())
     except (ConfigError, StoreUnavailable) as error:
         problems.append(_failure("Redis", error, remedy).text)
     fit = "Fit, and its replica keeps up." if settings.durability == "replica" else "Fit."

@@ -53,7 +53,7 @@ class Archiver:
         """Delete the requests of the responses whose jobs are in neither Redis nor SQL."""
         responses = self._history.responses
         ids = responses.outside_history()
-        found = await lookup.read(self._redis, [lookup.Query(job_id) for job_id in ids])
+        found = await lookup.read_replicated(self._redis, [lookup.Query(job_id) for job_id in ids])
         if gone := {job_id for job_id, job in zip(ids, found, strict=True) if job is None}:
             # Read again, since another keeper may have moved one from Redis to SQL meanwhile.
             responses.delete([job_id for job_id in responses.outside_history() if job_id in gone])

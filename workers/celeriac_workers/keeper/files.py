@@ -31,7 +31,7 @@ async def delete_unused_files(redis: Connection, files: FileStore, database: Dat
     await _release_inputs(redis, uses, history)
     for owner, name in files.list():
         # Redis first: a job leaves it only once it is in SQL.
-        (job,) = await lookup.read(redis, [lookup.Query(job_of(name), is_step=True)])
+        (job,) = await lookup.read_replicated(redis, [lookup.Query(job_of(name), is_step=True)])
         job = job or history.get(job_of(name))
         if is_used(name, job) or uses.is_used(file_id_of(name)):
             continue
@@ -44,7 +44,7 @@ async def _release_inputs(redis: Connection, files: Files, history: History) -> 
     """A job needs its input's files until it ends. A failed one keeps them, for a retry."""
     users = files.users("", lookup.CHUNK)
     while users:
-        jobs = await lookup.read(redis, list(map(lookup.Query, users)))
+        jobs = await lookup.read_replicated(redis, list(map(lookup.Query, users)))
         done = []
         for (job_id, since), found in zip(users.items(), jobs, strict=True):
             if job := found or history.get(job_id):
