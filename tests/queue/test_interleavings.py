@@ -74,6 +74,9 @@ class Network(Connection):
             raise StoreUnavailable
         return replies
 
+    def is_open(self):
+        return True
+
     def reconnect(self):
         pass
 
@@ -329,4 +332,4 @@ def test_each_job_gets_one_outcome_and_no_key_is_left(empty_stack, seed):
     keys = [key.decode() for key in redis.keys("celeriac:*")]
     uploads = [key for key in keys if ":upload:" in key and redis.ttl(key) > 0]
     kinds = {key.split(":")[1] for key in keys if key not in uploads}
-    assert kinds - LASTING == {"archived"}
+    assert kinds - LASTING == {"archived", "keeper_seen"}

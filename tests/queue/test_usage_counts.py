@@ -125,6 +125,24 @@ def test_each_moment_is_divided_among_the_jobs_that_run_in_it():
 
 
 @on_a_queue
+async def test_usage_without_history_stops_piling_up_only_where_no_keeper_runs(queue):
+    replica, redis = await queue.replica(), queue.stack.redis
+
+    async def logged_of_three():
+        redis.delete(keys.OUTCOMES)
+        redis.rpush(keys.OUTCOMES, *["earlier"] * 9_999)
+        await queue.submit_many(3)
+        for job in (await replica.exchange(MODEL, 8, 0)).jobs:
+            replica.finish(job.record.id, Outcome("succeeded"), ttl_s=60)
+        await replica.settle(queue.redis)
+        return redis.llen(keys.OUTCOMES) - 9_999
+
+    assert await logged_of_three() == 1
+    await archive.mark_archived(queue.redis, await archive.unarchived(queue.redis), 60)
+    assert await logged_of_three() == 3
+
+
+@on_a_queue
 async def test_a_job_counts_once_with_or_without_history_and_after_its_keeper_died(queue):
     database, redis = Database(f"sqlite:///{queue.folder}/h"), queue.stack.redis
     database.migrate()

@@ -1,6 +1,7 @@
 -- Checks each job against its model's limits, and queues it.
 -- args: requests = [submissions.EnqueueRequest]; blobs: each job's record and payload
--- Returns packed [enqueue.EnqueueResult], or only the position for an accepted job whose caller waits.
+-- Returns packed [enqueue.EnqueueResult], or only the position of an accepted job whose caller
+--   waits.
 
 local function enqueue(job, request, blob)
   local model = job.model

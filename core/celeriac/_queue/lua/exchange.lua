@@ -14,7 +14,9 @@ if not lost or not model then return lost and { lost } end
 -- An earlier epoch's call was given up on, and has arrived after the recovery from that.
 local epoch, dropped, streamed, stopping =
   unpack(call('HMGET', key.lease(replica), 'epoch', 'dropped', 'streamed', 'stopping'))
-if not epoch or args.epoch < tonumber(epoch) then return { lost, false, 0, false, false, taken, false, 0 } end
+if not epoch or args.epoch < tonumber(epoch) then
+  return { lost, false, 0, false, false, taken, false, 0 }
+end
 if dropped or streamed then call('HDEL', key.lease(replica), 'dropped', 'streamed') end
 if stopping and not args.is_in_call then
   call('HDEL', key.lease(replica), 'stopping')

@@ -5,10 +5,12 @@
 
 -- Below admission's ceilings, so that results that are safe in SQL never cause a refusal.
 local MEMORY_CEILING = 0.3
+local DAY_S = 86400
 
 -- Another keeper may have archived these first.
 if args.count > 0 and (call('LINDEX', key.outcomes, 0) or ''):match('%S+') == args.first then
   call('LTRIM', key.outcomes, args.count, -1)
+  call('SET', key.keeper_seen, '1', 'EX', DAY_S)
   if args.kept ~= '' then call('ZADD', key.archived, now + args.ttl_s, args.kept) end
   for _, id in ipairs(args.unwanted) do write('UNLINK', false, key.result(id)) end
   for _, id in ipairs(args.failed) do write('UNLINK', false, key.payload(id)) end

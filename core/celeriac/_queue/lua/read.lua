@@ -15,7 +15,9 @@ end
 
 local function listen(id, listener)
   local known = call('HGET', key.listeners, id) or ''
-  if not known:find(listener, 1, true) then call('HSET', key.listeners, id, known .. ' ' .. listener) end
+  if not known:find(listener, 1, true) then
+    call('HSET', key.listeners, id, known .. ' ' .. listener)
+  end
 end
 
 -- A replica that runs the job already hears of it with its next claim.
@@ -42,7 +44,8 @@ local function read(query)
   local position = position_of(job)
   local token = not position and select(2, holder_of(job))
   local place = { position = position or 0, backlog = backlog_of(job.model) }
-  local steps, progress = call('HGETALL', key.steps(job.id)), token and call('GET', key.progress(job.id))
+  local steps = call('HGETALL', key.steps(job.id))
+  local progress = token and call('GET', key.progress(job.id))
   return { record, token or false, cmsgpack.pack(place), steps, progress or false }
 end
 

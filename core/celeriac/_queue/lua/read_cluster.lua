@@ -1,7 +1,8 @@
 -- Reads the registry, the live replicas, and the backlog of each model that has one.
 -- Returns {specs, replicas, packed [[model, backlog]], the paused models}.
 
--- Other keys' jobs may stand before the oldest, so it is sought among the first few. Ids sort by time.
+-- Other keys' jobs may stand before the oldest, so it is sought among the first few.
+-- Ids sort by time.
 local function oldest_s(model)
   local oldest
   for level = HIGH, LOWEST do

@@ -10,7 +10,8 @@ local KEY_SURE_S = 600
 
 local function forget_idempotency_keys()
   local share = memory_share()
-  local is_crowding = call('LLEN', key.idempotency_order) * KEY_BYTES > CROWDING_SHARE * memory.limit
+  local key_bytes = call('LLEN', key.idempotency_order) * KEY_BYTES
+  local is_crowding = key_bytes > CROWDING_SHARE * memory.limit
   local is_short = share > (is_crowding and CROWDING_CEILING or KEY_CEILING)
   for _ = 1, CHUNK do
     local oldest = call('LINDEX', key.idempotency_order, 0)
@@ -51,7 +52,8 @@ for _, model in ipairs(models) do
 end
 
 for _, model in ipairs(removed) do
-  if filled_lists(model) + call('EXISTS', key.purged(model)) == 0 and not next(batches_of(model)) then
+  local is_empty = filled_lists(model) + call('EXISTS', key.purged(model)) == 0
+  if is_empty and not next(batches_of(model)) then
     call('SREM', key.removed, model)
     if not is_paused(model) then call('DEL', key.totals(model)) end -- It may be registered again.
     call('DEL', key.batches(model), key.wakeup(model), key.counters(model),

@@ -26,7 +26,9 @@ local function convert(id, message)
   local job = cjson.decode(stored)
   job.status, job.started_at, job.batch_size, job.replica, job.listeners = nil, nil, nil, nil, nil
   call('SET', key.job(id), cmsgpack.pack(job) .. (job.stored and '' or message))
-  each_field(OLD .. 'step_results:' .. id, function(step, entry) call('SET', key.step_result(step), entry) end)
+  each_field(OLD .. 'step_results:' .. id, function(step, entry)
+    call('SET', key.step_result(step), entry)
+  end)
   return job
 end
 
@@ -46,11 +48,14 @@ local function begin()
   for _, model in ipairs(models) do
     call('SADD', UPGRADING, model)
     for level = HIGH, LOWEST do rename(key.list(model, level), old_list(model, level)) end
-    for _, name in ipairs({ 'totals:', 'running:', 'claimed_at:', 'bell:' }) do call('DEL', OLD .. name .. model) end
+    for _, name in ipairs({ 'totals:', 'running:', 'claimed_at:', 'bell:' }) do
+      call('DEL', OLD .. name .. model)
+    end
   end
   for _, packed in ipairs(call('LRANGE', OLD .. 'timings', 0, -1)) do
     local model, queue_s, run_s, batch_size = cmsgpack.unpack(packed)
-    call('RPUSH', key.samples, string.format('%s succeeded %d %d %d', model, queue_s * 1e6, run_s * 1e6, batch_size))
+    call('RPUSH', key.samples,
+      string.format('%s succeeded %d %d %d', model, queue_s * 1e6, run_s * 1e6, batch_size))
   end
   call('DEL', OLD .. 'timings', key.callers, key.replicas)
 
@@ -60,7 +65,9 @@ local function begin()
   end
   for _, id in ipairs(call('ZRANGE', key.deferred, 0, -1)) do convert(id, '') end
   for _, outbox in ipairs({ 'webhooks', 'continuations' }) do
-    each_field(OLD .. outbox .. ':letters', function(id, entry) call('SET', key.outbox_entry(outbox, id), entry) end)
+    each_field(OLD .. outbox .. ':letters', function(id, entry)
+      call('SET', key.outbox_entry(outbox, id), entry)
+    end)
   end
   -- Every script of format 1 that could admit, claim or renew now fails on these keys' type.
   call('MSET', OLD .. 'models', 'format 2', OLD .. 'leases', 'format 2', key.format, '2')
@@ -68,7 +75,8 @@ end
 
 -- Says whether the level is done.
 local function convert_level(model, level)
-  local tombstones, waiting = OLD .. 'marks:' .. model .. LEVEL[level], OLD .. 'waiting:' .. model .. LEVEL[level]
+  local tombstones = OLD .. 'marks:' .. model .. LEVEL[level]
+  local waiting = OLD .. 'waiting:' .. model .. LEVEL[level]
   for _, message in ipairs(call('RPOP', old_list(model, level), budget) or {}) do
     local id = id_of(message)
     if not id or call('SREM', tombstones, id) == 0 then

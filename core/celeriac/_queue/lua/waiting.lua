@@ -4,7 +4,8 @@
 -- Returns {[id, tag, ...], whether messages are left to adopt}.
 
 local model, level = args.model, args.level
-local order, list = args.caller and key.own_order(args) or key.order(model, level), key.list(model, level)
+local order = args.caller and key.own_order(args) or key.order(model, level)
+local list = key.list(model, level)
 
 local function has_messages() return call('LLEN', list) > call('ZCARD', order) end
 
@@ -20,7 +21,8 @@ end
 local first = 0
 if args.after then
   local rank = call('ZRANK', order, args.after[2])
-  first = rank and rank + 1 or call('ZCOUNT', order, '-inf', '(' .. string.format('%.17g', args.after[1]))
+  first = rank and rank + 1
+    or call('ZCOUNT', order, '-inf', '(' .. string.format('%.17g', args.after[1]))
 end
 local jobs = call('ZRANGE', order, first, first + args.limit - 1, 'WITHSCORES')
 return { jobs, args.adopts and has_messages() and 1 or 0 }

@@ -40,7 +40,8 @@ local function write(command, name, first, second)
     words[1], words[2] = command, name
   end
   local count = words.count + 1
-  words[count], words[count + 1], words.count = first, second or false, second and count + 1 or count
+  words[count], words[count + 1] = first, second or false
+  words.count = second and count + 1 or count
 end
 
 -- MGET, or HMGET of the hash `name`, for any number of keys.
@@ -51,7 +52,8 @@ local function get_all(keys, name)
     for i, value in ipairs(get_all(rest, name)) do values[MAX_WORDS + i] = value end
     return values
   end
-  return not keys[1] and {} or name and call('HMGET', name, unpack(keys)) or call('MGET', unpack(keys))
+  if not keys[1] then return {} end
+  return name and call('HMGET', name, unpack(keys)) or call('MGET', unpack(keys))
 end
 
 -- A table that lasts for this call. `finalize(table, name)` runs once, as the script ends.

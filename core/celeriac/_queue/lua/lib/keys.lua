@@ -35,6 +35,7 @@ local key = {
   -- list: "<job> <size> <usage>" for each ended job, until it is archived. The size is there for
   -- a large entry, and is 0 for one without history. The usage is there if the entry may go first.
   outcomes = 'celeriac:outcomes',
+  keeper_seen = 'celeriac:keeper_seen', -- string: there for a day after a keeper has archived
   archived = 'celeriac:archived', -- sorted set: groups of archived ids -> when their results go
   transient = 'celeriac:transient', -- string: there while results without history are
   idempotency_order = 'celeriac:idempotency_order', -- list: idempotency keys, oldest first
@@ -100,7 +101,7 @@ function key.upload(name) return 'celeriac:upload:' .. name end
 -- 'stopping' -> the model of each of those that still counts as running, 'streamed' -> its jobs
 -- that have got a reader. A replica may claim only while this exists.
 function key.lease(replica) return 'celeriac:lease:' .. replica end
--- hash: job -> "<start in microseconds> <batch size>", which is also the token that settling it takes.
+-- hash: job -> "<start in microseconds> <batch size>", which is the token that settling it takes.
 function key.held(replica) return 'celeriac:held:' .. replica end
 
 -- An outbox ('webhooks' or 'continuations') holds work that follows an outcome, until it is done.

@@ -4,6 +4,7 @@
 local MAX_NOTIFY_BYTES = 16384
 local EVENTS_TTL_S = 600
 local MEMORY_LIMIT = 0.9
+local MAX_OUTCOMES_WITHOUT_KEEPER = 10000
 local NONE = {}
 -- Like a log's entries it begins with a digit, so that only readers of events heed it.
 local NEW_PROGRESS = '0%'
@@ -91,17 +92,30 @@ local function post(outbox, job, entry)
   write('ZADD', key.due(outbox), integer(now), job.id)
 end
 
+-- Models without history need no keeper, so with none their usage must not fill Redis.
+local function keeps_usage()
+  cache[key.keeper_seen] = cache[key.keeper_seen] or call('EXISTS', key.keeper_seen)
+  if cache[key.keeper_seen] == 1 then return true end
+  cache[key.outcomes] = (cache[key.outcomes] or call('LLEN', key.outcomes)) + 1
+  return cache[key.outcomes] <= MAX_OUTCOMES_WITHOUT_KEEPER
+end
+
+local function log_outcome(job)
+  local item = job.large_size and job.id .. ' ' .. job.large_size or job.id
+  if job.ttl_ms then
+    item = keeps_usage() and job.id .. ' 0 ' .. job.usage
+  elseif job.usage then
+    item = job.id .. ' ' .. (job.large_size or '') .. ' ' .. job.usage
+  end
+  if item then write('RPUSH', key.outcomes, item) end
+end
+
 -- `job` is a Settlement.
 local function finish(job, entry, listeners)
   local id, result = job.id, key.result(job.id)
   store_entry(result, job, entry)
   if job.ttl_ms then table.insert(gathered(key.transient, set_lifetimes), job) end
-  if job.usage then
-    local size = job.ttl_ms and 0 or job.large_size or ''
-    write('RPUSH', key.outcomes, id .. ' ' .. size .. ' ' .. job.usage)
-  else
-    write('RPUSH', key.outcomes, job.large_size and id .. ' ' .. job.large_size or id)
-  end
+  log_outcome(job)
   write('RPUSH', key.samples, job.sample)
 
   if not job.upload then
@@ -175,7 +189,8 @@ local function append_events(replica, logs)
       end
       for n = known + 1, #log.events do
         call('RPUSH', key.events(log.id), log.events[n])
-        notify(log.id, integer(log.offset + n - 1) .. ' ' .. log.events[n], log.reply_to, listeners[i])
+        local numbered = integer(log.offset + n - 1) .. ' ' .. log.events[n]
+        notify(log.id, numbered, log.reply_to, listeners[i])
       end
     else
       table.insert(lost, log.id)
