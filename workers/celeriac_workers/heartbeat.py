@@ -3,10 +3,14 @@
 Its modification time says that the role's loop still turns, and its text whether it is ready.
 """
 
+import logging
 import time
 from pathlib import Path
 
+from celeriac._logs import Outage
 from celeriac.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 _EVERY_S = 1.0
 
@@ -14,7 +18,9 @@ _EVERY_S = 1.0
 class Heartbeat:
     def __init__(self, file: Path | None) -> None:
         self._file = file
-        self._is_ready = False
+        self._is_ready: bool | None = False
+        """What the file says, or None if that is not known."""
+        self._outage = Outage(log, "The heartbeat file")
         self._next_beat = 0.0
         if file:
             try:
@@ -27,12 +33,18 @@ class Heartbeat:
         if self._file is None or time.monotonic() < self._next_beat:
             return
         self._next_beat = time.monotonic() + _EVERY_S
-        if is_ready == self._is_ready:
-            # Writing it again could show a probe an empty file.
-            self._file.touch()
+        try:
+            if is_ready == self._is_ready:
+                # Writing it again could show a probe an empty file.
+                self._file.touch()
+            else:
+                self._file.write_text(_text(is_ready))
+                self._is_ready = is_ready
+        except OSError as error:  # A full disk must not end the role.
+            self._is_ready = None
+            self._outage.begin(error)
         else:
-            self._file.write_text(_text(is_ready))
-            self._is_ready = is_ready
+            self._outage.end()
 
 
 def _text(is_ready: bool) -> str:
