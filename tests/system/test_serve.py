@@ -22,6 +22,9 @@ def test_it_prints_a_curl_line_restarts_children_and_leaves_no_process_behind(st
 
     curl = eventually(lambda: re.search(r"curl .*", serve.log()))[0]
     assert "it's $HOME" in subprocess.run(curl, shell=True, capture_output=True, text=True).stdout
+    assert "set FLOWER_BASIC_AUTH=user:password" in serve.log()
+    refusal = serve.api.post(f"http://127.0.0.1:{stack.flower_port}/api/task/revoke/any")
+    assert refusal.status_code == 401 and "FLOWER_BASIC_AUTH=user:password" in refusal.text
     assert "runtme: unknown key; did you mean 'runtime'?" in serve.log()
     assert stack.redis.config_get("append*sync") == {"appendfsync": "always"}
     assert list(stack.redis.config_get("auto-aof-rewrite-min-size").values()) == [str(256 * 2**20)]

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import shlex
 import time
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from celeriac._queue.blocking_connection import BlockingConnection
 from celeriac._repository import ModelEntry, Repository
 from celeriac._settings import Settings
 from celeriac.errors import StoreUnavailable
+from celeriac_cli.serving.exposure import flower_has_login
 from celeriac_cli.serving.sample_request import curl_arguments, sample_input
 
 _LOOK_EVERY_S = 0.25
@@ -79,6 +81,8 @@ class Banner:
         ]
         if settings.flower:
             lines.append(f"  Flower    {origin}:{settings.flower_http_port}")
+            if not (flower_has_login() or os.environ.get("FLOWER_UNAUTHENTICATED_API")):
+                lines.append("            For its buttons, set FLOWER_BASIC_AUTH=user:password.")
         return "\n".join([*lines, "", f"  {self._curl(url, cluster)}", ""])
 
     def _curl(self, url: str, cluster: Cluster) -> str:

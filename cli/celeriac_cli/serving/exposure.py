@@ -30,9 +30,12 @@ def require_keys(settings: "Settings") -> None:
     database.engine.dispose()
 
 
+def flower_has_login() -> bool:
+    return bool(os.environ.get("FLOWER_BASIC_AUTH") or os.environ.get("FLOWER_AUTH"))
+
+
 def require_flower_login(settings: "Settings") -> None:
-    has_login = os.environ.get("FLOWER_BASIC_AUTH") or os.environ.get("FLOWER_AUTH")
-    if settings.needs_login and not has_login:
+    if settings.needs_login and not flower_has_login():
         raise ConfigError(
             f"Flower won't listen on {settings.host} without a login. "
             f"Set FLOWER_BASIC_AUTH=user:password, {_OR_ALLOW}"

@@ -16,7 +16,10 @@ from celeriac_workers.bridge.commands import REFUSALS
 from celeriac_workers.bridge.flower.rows import is_foreign_name
 
 _JOB_ID = re.compile(r"[0-9a-f]{8}-[0-9a-f-]{27}")
-_NEEDS_LOGIN = "Flower's buttons need a login. Start it with FLOWER_BASIC_AUTH=user:password."
+_NEEDS_LOGIN = (
+    "Flower's buttons need a login. Set the environment variable FLOWER_BASIC_AUTH=user:password, "
+    "and start `celeriac serve` or `celeriac flower` again."
+)
 
 
 class Ready(web.RequestHandler):
