@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from celeriac import Client
 from celeriac._settings import Settings
 from celeriac._sql.api_keys import create_key, revoke_key
 from celeriac._sql.database import Database
@@ -159,6 +160,8 @@ def test_a_key_may_not_go_above_its_priority_and_gets_that_by_default(callers, s
     job_id = capped.queue("echo", 1)
     batch.queue("echo", 2)
     assert capped.job(job_id)["position"] == 1
+    with Client(capped.url, created.stdout.strip()) as client:
+        assert client.submit("echo", 3).position == 2
 
 
 def test_logs_are_json_with_the_jobs_id_and_hold_no_secret_input_or_output(

@@ -28,8 +28,9 @@ def predict(
     ] = None,
     params: remote.Params = "{}",
     priority: Annotated[
-        Literal["high", "normal", "low"], Option(help="Higher goes first.")
-    ] = "normal",
+        Literal["high", "normal", "low"] | None,
+        Option(help="Higher goes first. By default normal, or the key's limit if that is lower."),
+    ] = None,
     deadline_s: Annotated[
         float | None, Option(help="Refuse or expire the job if it can't end in this time.")
     ] = None,

@@ -72,7 +72,7 @@ class Calls:
         model: str,
         input: Any,
         params: Params = None,
-        priority: Priority = "normal",
+        priority: Priority | None = None,
         deadline_s: float | None = None,
         webhook: str | None = None,
         idempotency_key: str | None = None,
@@ -88,7 +88,7 @@ class Calls:
         model: str,
         input: Any,
         params: Params,
-        priority: Priority,
+        priority: Priority | None,
         deadline_s: float | None,
         timeout_s: float | None,
     ) -> Job:
@@ -103,7 +103,7 @@ class Calls:
         model: str,
         input: Any,
         params: Params,
-        priority: Priority,
+        priority: Priority | None,
         idempotency_key: str | None = None,
         wait: bool = True,
     ) -> Job:
@@ -207,7 +207,7 @@ def job_path(job_id: str) -> str:
 
 
 def streamed_post(
-    model: str, input: Any, params: Params, priority: Priority, deadline_s: float | None
+    model: str, input: Any, params: Params, priority: Priority | None, deadline_s: float | None
 ) -> Post:
     return _post_to(model, "jobs", _body(input, params, priority, deadline_s, stream=True), None)
 
@@ -221,7 +221,7 @@ def _post_to(model: str, route: str, body: Body, key: str | None) -> Post:
 def _body(
     input: Any,
     params: Params,
-    priority: Priority,
+    priority: Priority | None,
     deadline_s: float | None = None,
     webhook: str | None = None,
     metadata: Mapping[str, Any] | None = None,

@@ -79,7 +79,7 @@ def new_stream(
     model: str,
     input: Any,
     params: Params,
-    priority: Priority,
+    priority: Priority | None,
     deadline_s: float | None,
     timeout_s: float | None,
 ) -> Stream:
@@ -89,7 +89,12 @@ def new_stream(
 
 
 def mapper(
-    calls: Calls, model: str, inputs: object, params: Params, priority: Priority, keep_errors: bool
+    calls: Calls,
+    model: str,
+    inputs: object,
+    params: Params,
+    priority: Priority | None,
+    keep_errors: bool,
 ) -> Callable[[Any], Awaitable[Any]]:
     """The call that `map` makes for each of `inputs`. `mapped` takes what it gives."""
     if isinstance(inputs, str | bytes | dict):
