@@ -7,10 +7,14 @@ import celery
 import pytest
 from celery.exceptions import ImproperlyConfigured, TaskRevokedError
 from celery.result import ResultSet
+from sqlalchemy import insert, select
 
 from celeriac import JobFailed
+from celeriac._sql.database import Database
+from celeriac._sql.tables import jobs
 from celeriac.errors import StoreUnavailable
 from tests.harness import eventually
+from tests.postgres import start_postgres
 from tests.redis_pair import MASTER, RedisPair
 
 VALUES = [b"\x89PNG", datetime(2026, 1, 5, tzinfo=UTC), Decimal("1.10")]
@@ -32,13 +36,13 @@ def api(pair, shared_stack):
 
 @pytest.fixture(scope="module")
 def connect(api, pair, shared_stack):
-    def connect(url=None, database=shared_stack.state / "history.db"):
+    def connect(url=None, database=f"sqlite:///{shared_stack.state / 'history.db'}"):
         url, sentinel = url or pair.url(pair.servers[0]), {"master_name": MASTER}
         return celery.Celery(
             broker=url,
             backend=f"celeriac+{url}",
             broker_transport_options=sentinel,
-            result_backend_transport_options=sentinel | {"database_url": f"sqlite:///{database}"},
+            result_backend_transport_options=sentinel | {"database_url": database},
             set_as_current=False,
         )
 
@@ -61,9 +65,23 @@ def dropped(api, connect, shared_stack):
     return ids
 
 
-@pytest.mark.parametrize("through_sentinel", [False, True])
-def test_every_kind_of_outcome_comes_from_history(connect, dropped, shared_stack, through_sentinel):
-    app = connect(shared_stack.redis_url if through_sentinel else None)
+def copied_to_postgres(stack):
+    """Gives the URL of a PostgreSQL with the stack's history."""
+    url = start_postgres(stack).url
+    source, copy = Database(f"sqlite:///{stack.state / 'history.db'}"), Database(url)
+    copy.migrate()
+    with source.transaction() as old, copy.transaction() as new:
+        new.execute(insert(jobs), old.execute(select(jobs)).mappings().all())
+    copy.engine.dispose()
+    return url
+
+
+@pytest.mark.parametrize("setup", ["redis and sqlite", "sentinel and postgresql"])
+def test_every_kind_of_outcome_comes_from_history(connect, dropped, shared_stack, setup):
+    if setup == "redis and sqlite":
+        app = connect()
+    else:
+        app = connect(shared_stack.redis_url, copied_to_postgres(shared_stack))
     results = {kind: app.AsyncResult(job_id) for kind, job_id in dropped.items()}
 
     assert results["tagged"].get(60)["echo"] == VALUES
@@ -90,7 +108,7 @@ def test_http_gives_the_same_job_without_celerys_tags(api, dropped):
 
 def test_a_broken_database_fails_only_the_reads_that_need_it(connect, dropped, tmp_path):
     (tmp_path / "broken.db").write_text("not a database")
-    app = connect(database=tmp_path / "broken.db")
+    app = connect(database=f"sqlite:///{tmp_path}/broken.db")
 
     assert app.send_task("model.echo", [{"sleep": 0.1}], queue="model.echo").get(60)
     with pytest.raises(StoreUnavailable, match="The database"):
@@ -99,6 +117,6 @@ def test_a_broken_database_fails_only_the_reads_that_need_it(connect, dropped, t
 
 def test_a_missing_history_is_named_and_not_created(connect, tmp_path):
     with pytest.raises(ImproperlyConfigured, match=r"no history at .*CELERIAC_DATABASE_URL"):
-        connect(database=tmp_path / "missing.db").AsyncResult("any")
+        connect(database=f"sqlite:///{tmp_path}/missing.db").AsyncResult("any")
 
     assert not (tmp_path / "missing.db").exists()
