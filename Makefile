@@ -66,7 +66,8 @@ endif
 LOWEST := .venv/lowest
 LOWEST_INSTALL := CELERIAC_BUILD_KERNELS=0 $(LOWEST)/bin/uv pip install --quiet --python $(LOWEST)
 TORCH_NEEDS := filelock jinja2 networkx sympy
-TEST_TOOLS := flask httpx hypothesis jsonschema-rs ml-dtypes openai pytest pytest-timeout skl2onnx standardwebhooks
+TEST_TOOLS := flask flask-cors httpx hypothesis jsonschema-rs ml-dtypes 'moto[s3]' openai \
+  pytest pytest-timeout skl2onnx standardwebhooks
 QUICK_TESTS := tests/units tests/queue tests/system/test_jobs.py tests/cli/test_commands.py tests/test_celery.py
 test-lowest: install
 	$(PYTHON) -m venv --clear $(LOWEST)
