@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from celeriac._jobs import Ended, Progress
+from celeriac._jobs import Ended, Progress, output_text
 from celeriac._queue.event_log import START, Position
 from celeriac._queue.lookup import Live
 from celeriac.errors import StoreUnavailable, UnknownJob
@@ -101,7 +101,7 @@ async def job_events(
     ended = job if isinstance(job, Ended) else await asyncio.to_thread(gateway.history.get, job_id)
     if ended is None:
         raise UnknownJob(job_id)
-    for event in last_events(await _with_output(gateway, ended), after):
+    for event in last_events(await _with_text(gateway, ended), after):
         yield event
 
 
@@ -115,24 +115,13 @@ def unseen(seen: Position, start: Position, piece: str) -> str | None:
 
 def last_events(job: Ended, seen: Position) -> list[Event]:
     """An output's `text` has the last word, so the pieces equal it even if the job has no log."""
-    if job.record.status != "succeeded" or (text := _text_of(job.output)) is None:
+    if job.record.status != "succeeded" or (text := output_text(job.output)) is None:
         return [Done(job)]
     is_prefix = START.after(text[: seen.length]) == seen
     events: list[Event] = [] if is_prefix else [Restart(job.record.attempts)]
     if rest := text[seen.length :] if is_prefix else text:
         events.append(Text(rest, START.after(text)))
     return [*events, Done(job)]
-
-
-class _Output(msgspec.Struct):
-    text: str | None = None
-
-
-def _text_of(output: msgspec.Raw) -> str | None:
-    try:
-        return msgspec.json.decode(output, type=_Output).text
-    except msgspec.ValidationError:
-        return None
 
 
 def _queued(gateway: Gateway, job: Live | Ended) -> Queued | None:
@@ -149,9 +138,10 @@ def _poll_interval_s(job: Live | Ended, queued: Queued | None) -> float:
     return min(wait_s, job.time_left_s) if isinstance(job, Live) else wait_s
 
 
-async def _with_output(gateway: Gateway, job: Ended) -> Ended:
+async def _with_text(gateway: Gateway, job: Ended) -> Ended:
+    """An output in the file store is read whole only for its text."""
     record, files = job.record, gateway.producer.files
-    if record.output_file is None:
+    if record.output_file is None or not record.output_has_text:
         return job
     try:
         if files is None:

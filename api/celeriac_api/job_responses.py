@@ -1,7 +1,7 @@
 """Jobs as HTTP responses. An output in the file store is streamed into its place in the JSON."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 import msgspec
 from fastapi import Response
@@ -56,20 +56,28 @@ async def _with_files(
     records = [job.record for job in jobs if job.record.output_file]
     if not records:
         return response
+    length = len(response.body) + sum(record.output_size - len(_GAP) for record in records)
+    response.headers["Content-Length"] = str(length)
+    body = await with_outputs(files, bytes(response.body), records)
+    return StreamingResponse(body, response.status_code, response.headers)
+
+
+async def with_outputs(
+    files: FileStore | None, text: bytes, records: list[Record]
+) -> AsyncIterator[bytes]:
+    """The chunks of `text`, which describes these jobs, with their output files in their places."""
     # While an error can still be answered.
     if files is None or not await files.call(_are_there, files, records):
         raise StoreUnavailable("The file store that has the output")
-    *parts, last = bytes(response.body).split(_GAP)
+    *parts, last = text.split(_GAP)
 
-    def body() -> Iterator[bytes]:
+    def chunks() -> Iterator[bytes]:
         for part, record in zip(parts, records, strict=True):
             yield part
             yield from files.read(record.caller, record.output_file or "")
         yield last
 
-    length = sum(map(len, (*parts, last))) + sum(record.output_size for record in records)
-    response.headers["Content-Length"] = str(length)
-    return StreamingResponse(files.stream(body()), response.status_code, response.headers)
+    return files.stream(chunks())
 
 
 def _are_there(files: FileStore, records: list[Record]) -> bool:

@@ -104,6 +104,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     """Its output may go there too."""
     output_file: str | None = None
     output_size: int = 0
+    output_has_text: bool = False
+    """That file has a `text`, which readers of the job's events must be given."""
     input_files: list[JobFile] = []
     """What the `{"$file": ID}` in its input stand for, where its sender has looked them up."""
     output_files: list[JobFile] = []
@@ -203,6 +205,17 @@ class _Entry(msgspec.Struct):
 
 decode_record = msgspec.json.Decoder(Record).decode
 _decode_entry = msgspec.json.Decoder(_Entry).decode
+
+
+class _Output(msgspec.Struct):
+    text: str | None = None
+
+
+def output_text(output: bytes | msgspec.Raw) -> str | None:
+    try:
+        return msgspec.json.decode(output, type=_Output).text
+    except msgspec.ValidationError:
+        return None
 
 
 def decode_entry(entry: bytes) -> Ended | None:

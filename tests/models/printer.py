@@ -5,4 +5,5 @@ from celeriac import Model
 
 class Printer(Model):
     def predict(self, inputs, params):
-        return [letter * count for letter, count in inputs]
+        texts = [letter * count for letter, count in inputs]
+        return [{"text": text} for text in texts] if params.get("as_text") else texts

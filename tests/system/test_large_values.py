@@ -10,6 +10,7 @@ from celeriac._sql.api_keys import create_key
 from celeriac._sql.database import Database
 from tests.harness import ROOT, eventually
 from tests.slow_link import start_slow_link
+from tests.streams.reading import events, parse, text_of
 from tests.system.test_access import with_key
 from tests.system.test_webhooks import LOOPBACK, SECRET, Receiver
 from tests.test_limits import peak_memory_mib
@@ -93,10 +94,18 @@ def test_a_large_output_is_its_callers_file_and_no_gateway_holds_it_whole(serve,
 
     assert is_whole(job, "f", 100 * MIB) and job["metadata"] == {"a": 1}
     assert eventually(lambda: serve.web.get("/v1/jobs").json()["jobs"]) == [job]
+    done = serve.web.get(f"/v1/jobs/{job['id']}/events").text.split("\n")
+    assert [event.data for event in parse(done[:-1])] == [job]
     assert peak_memory_mib(gateway.pid) - before < 30
     assert shared_stack.redis.info("memory")["used_memory_peak"] < 20 * MIB
     assert len(files_of(shared_stack, job["id"])) == 1
     assert serve.other.job(job["id"])["code"] == "unknown_job"
+
+
+def test_a_stream_gives_the_text_of_an_output_that_is_in_a_file(serve):
+    job_id = serve.web.queue("printer", ["t", 17 * MIB], params={"as_text": True})
+
+    assert len(text_of(events(serve.web, job_id))) == 17 * MIB
 
 
 def test_a_webhook_gets_an_output_that_is_in_a_file(serve):

@@ -6,13 +6,15 @@ from contextlib import aclosing, suppress
 
 from fastapi import APIRouter, Request, Response
 
-from celeriac._jobs import Ended, Progress, document
+from celeriac._cluster import Cluster
+from celeriac._jobs import Ended, Progress
 from celeriac._queue.event_log import START, Position
 from celeriac._queue.lookup import Live
 from celeriac.errors import InvalidRequest, StoreUnavailable, UnknownJob
 from celeriac_api import openapi, sse
 from celeriac_api.gateway import Gateway, gateway_of
 from celeriac_api.job_events import Done, Event, Queued, Restart, Text, job_events
+from celeriac_api.job_responses import describe, with_outputs
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -51,17 +53,24 @@ async def stream_job(request: Request) -> Response:
 
 
 def event_response(gateway: Gateway, job: Live | Ended, after: Position = START) -> Response:
+    producer = gateway.producer
+
     async def frames() -> AsyncGenerator[bytes, None]:
         # The status has been sent by now. The reader reconnects, and gets the error then.
         with suppress(UnknownJob, StoreUnavailable):
             async with aclosing(job_events(gateway, job, after, can_reconnect=True)) as events:
                 async for event in events:
-                    yield _frame(event)
+                    frame = _frame(event, producer.cluster)
+                    if isinstance(event, Done) and (record := event.job.record).output_file:
+                        async for chunk in await with_outputs(producer.files, frame, [record]):
+                            yield chunk
+                    else:
+                        yield frame
 
     return sse.EventStream(frames(), {"Location": f"/v1/jobs/{job.record.id}"})
 
 
-def _frame(event: Event) -> bytes:
+def _frame(event: Event, cluster: Cluster) -> bytes:
     match event:
         case Text(text, end):
             return sse.frame({"text": text}, "text", _event_id(end))
@@ -72,7 +81,7 @@ def _frame(event: Event) -> bytes:
         case Restart():
             return sse.frame(event, "restart", _event_id(START))
         case Done(job):
-            return sse.frame(document(job.record, job.output), "done", _LAST_ID)
+            return sse.frame(describe(job, cluster), "done", _LAST_ID)
     return sse.HEARTBEAT
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from celeriac import _messages as messages
 from celeriac import _tracing as tracing
-from celeriac._jobs import JobError, Progress, Record
+from celeriac._jobs import JobError, Progress, Record, output_text
 from celeriac._logs import Outage
 from celeriac._queue import keys, lookup
 from celeriac._queue.connection import PART_BYTES, Command, Connection
@@ -349,6 +349,7 @@ class Consumer:
             with suppress(StoreUnavailable):  # Redis takes it then.
                 record.output_file = self._files.write(record.caller, record.id, [outcome.output])
                 record.output_size = len(outcome.output)
+                record.output_has_text = output_text(outcome.output) is not None
                 return replace(outcome, output=msgspec.json.encode({"$file": record.output_file}))
         if len(outcome.output) + len(outcome.tagged_output) <= _MAX_ENTRY_BYTES:
             return outcome
