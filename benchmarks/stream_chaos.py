@@ -20,7 +20,7 @@ from celeriac._client.calls import Calls
 from celeriac._client.shared import new_stream
 from celeriac._client.stream import Restart, Stream, Text
 from tests.harness import Stack, eventually
-from tests.runtimes.test_schemas_and_tools import SCHEMA, save_speller
+from tests.runtimes.tiny_checkpoints import SCHEMA, save_speller
 
 MODEL = "writer"
 KINDS = ("replica", "worker", "gateway", "redis")

@@ -4,34 +4,13 @@ import json
 
 import jsonschema_rs
 import pytest
-import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from celeriac.errors import InvalidInput
 from celeriac_workers.runtimes.base import Request
 from tests.runtimes.generation import codec_of, drain, load, outputs, rebuilt, run
 from tests.runtimes.text_fixtures import one_thread  # noqa: F401
-from tests.runtimes.tiny_checkpoints import SHAPE, save_generator
+from tests.runtimes.tiny_checkpoints import SCHEMA, TEMPLATE, save_generator, save_speller
 
-TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
-    "{% for it in messages %}<|im_start|>{{ it.role }}\n{{ it.content }}<|im_end|>\n{% endfor %}"
-    "{{ '<|im_start|>assistant\\n' }}"
-)
-CITY = {"$ref": "#/$defs/City"}
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "from": CITY,
-        "to": {"anyOf": [CITY, {"type": "null"}]},
-        "days": {"type": "integer", "minimum": 1, "maximum": 99},
-        "note": {"type": "string", "maxLength": 5},
-    },
-    "required": ["from", "to", "days", "note"],
-    "additionalProperties": False,
-    "$defs": {"City": {"enum": ["Zürich", "Oslo", 'A "B"']}},
-}
 TOOLS = [
     {"type": "function", "function": {"name": "travel", "parameters": SCHEMA}},
     {"type": "function", "function": {"name": "travel.home"}},
@@ -39,26 +18,6 @@ TOOLS = [
 ASKING = {"messages": [{"role": "user", "content": "Where to?"}]}
 WITH_TOOLS = ASKING | {"tools": TOOLS}
 CALL = '<tool_call>\n{"name": "travel", "arguments": {"days": %d}}\n</tool_call>'
-
-
-def save_speller(folder, model_type, template=TEMPLATE):
-    """A random model that writes one byte at a time."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    letters = Tokenizer(models.BPE({it: id for id, it in enumerate(alphabet)}, []))
-    letters.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    letters.decoder = decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=letters, eos_token="<|im_end|>", bos_token="<|im_start|>"
-    )
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-    # Like many real heads, this one has more rows than the tokenizer has tokens.
-    own = {"vocab_size": 272, "eos_token_id": tokenizer.eos_token_id, "num_key_value_heads": 2}
-    config = SHAPE | own | {"max_position_embeddings": 512, "pad_token_id": 271}
-    torch.manual_seed(0)
-    model_config = transformers.AutoConfig.for_model(model_type, **config)
-    transformers.AutoModelForCausalLM.from_config(model_config).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Small checkpoints with random weights and a word-level tokenizer, made on the spot."""
+"""Small checkpoints with random weights and small tokenizers, made on the spot."""
 
 import random
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 START, PAD, END, UNKNOWN = 0, 1, 2, 3
 WORDS = [f"w{number}" for number in range(4, 64)]
@@ -83,6 +83,24 @@ DECODER_CONFIGS = {
 }
 FUSED_DECODERS = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "smollm3"]
 INTERFACE_DECODERS = ["gpt_neox", "gemma3_text", "phi3", "opt"]
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for it in messages %}<|im_start|>{{ it.role }}\n{{ it.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\\n' }}"
+)
+CITY = {"$ref": "#/$defs/City"}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "from": CITY,
+        "to": {"anyOf": [CITY, {"type": "null"}]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 99},
+        "note": {"type": "string", "maxLength": 5},
+    },
+    "required": ["from", "to", "days", "note"],
+    "additionalProperties": False,
+    "$defs": {"City": {"enum": ["Zürich", "Oslo", 'A "B"']}},
+}
 
 
 def save_seq2seq(folder: Path, model_type: str, **generation: Any) -> Path:
@@ -150,4 +168,24 @@ def _save(folder: Path, model: Any, template: str = "$A </s>", has_types: bool =
         model_input_names=["input_ids", *["token_type_ids"] * has_types, "attention_mask"],
     ).save_pretrained(folder)
     model.save_pretrained(folder)
+    return folder
+
+
+def save_speller(folder, model_type, template=TEMPLATE):
+    """A random model that writes one byte at a time."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    letters = Tokenizer(models.BPE({it: id for id, it in enumerate(alphabet)}, []))
+    letters.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    letters.decoder = decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=letters, eos_token="<|im_end|>", bos_token="<|im_start|>"
+    )
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    # Like many real heads, this one has more rows than the tokenizer has tokens.
+    own = {"vocab_size": 272, "eos_token_id": tokenizer.eos_token_id, "num_key_value_heads": 2}
+    config = SHAPE | own | {"max_position_embeddings": 512, "pad_token_id": 271}
+    torch.manual_seed(0)
+    model_config = transformers.AutoConfig.for_model(model_type, **config)
+    transformers.AutoModelForCausalLM.from_config(model_config).save_pretrained(folder)
     return folder
