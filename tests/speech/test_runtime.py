@@ -217,8 +217,8 @@ def test_progress_rises_and_the_pieces_make_the_text(engine):
         pieces += engine.pieces()
 
     reading, *fractions = [it.fraction for it in reports]
-    assert reading is None and fractions[0] == 0 and 0.7 < fractions[-1] < 1
-    assert fractions == sorted(set(fractions)) and len(fractions) == len(pieces) > 4
+    assert reading is None and fractions[0] == 0 and fractions[-1] == 1
+    assert fractions == sorted(set(fractions)) and len(fractions) - 1 == len(pieces) > 4
     assert "".join(it.text for it in pieces) == results[0].output["text"]
 
 

@@ -73,6 +73,9 @@ def test_a_long_list_runs_in_calls_of_about_the_limit_and_reports_progress():
 
     assert model.calls == [[25] * 4]
     assert (batcher.progress(), batcher.progress()) == ([Progress("long", 0.1)], [])
+    while not batcher.step():
+        pass
+    assert batcher.progress() == [Progress("long", 1)]
 
 
 def test_short_jobs_pass_a_long_list_and_share_its_call():

@@ -33,6 +33,7 @@ class _Job:
     load: float = 0.0
     """The share of a call that its rows have taken, in all."""
     batch_size: int = 1
+    has_progress: bool = False
 
     @property
     def rows_left(self) -> int:
@@ -100,9 +101,12 @@ class ListBatcher(Batcher):
         return [*results, *map(self._answer, done)]
 
     def progress(self) -> list[Progress]:
+        """Only of jobs that take more than one call, up to their end."""
         advanced, self._advanced = self._advanced, []
-        unfinished = (job for job in advanced if job.id in self._jobs)
-        return [Progress(job.id, len(job.outputs) / job.split.count) for job in unfinished]
+        for job in advanced:
+            job.has_progress |= job.id in self._jobs
+        shown = (job for job in advanced if job.has_progress)
+        return [Progress(job.id, len(job.outputs) / job.split.count) for job in shown]
 
     def drop(self, job_id: str) -> None:
         dropped = self._jobs.pop(job_id, None)

@@ -55,7 +55,8 @@ class SpeechEngine(Engine):
         return [piece for job in (*self._jobs.values(), *self._ended) if (piece := job.piece())]
 
     def progress(self) -> list[Progress]:
-        return [progress for job in self._jobs.values() if (progress := job.progress())]
+        jobs = (*self._jobs.values(), *self._ended)
+        return [progress for job in jobs if (progress := job.progress())]
 
     def drop(self, job_id: str) -> None:
         if job := self._jobs.pop(job_id, None):

@@ -89,7 +89,7 @@ class Transcription:
         frames, duration_s = self._spectrogram.frames, self._spectrogram.duration_s
         now = Progress(self._request.id, None, "reading the recording")
         if frames:
-            done_s = min(self._frame * FRAME_S, duration_s)
+            done_s = duration_s if self.is_done else min(self._frame * FRAME_S, duration_s)
             now = Progress(now.id, done_s / duration_s, f"{done_s:.0f} of {duration_s:.0f} s")
         before, self._reported = self._reported, now
         return None if now == before else now
