@@ -1,7 +1,7 @@
 """What the queue costs, against the last release in one run.
 
 Both versions are up side by side and take turns, the one that goes first changing each round.
-The release comes from git's history. `tiny` needs `wrk`.
+The release comes from git's history. `tiny` and `durability` need `wrk`.
 """
 
 import json
@@ -14,6 +14,7 @@ from benchmarks import feature_store, load, pipelines, redis_cost, workloads
 from benchmarks.report import run_cases, spread
 from tests.examples import add_example, start_feature_store
 from tests.harness import Stack
+from tests.redis_pair import RedisPair
 from tests.release import as_released
 from tests.slow_link import start_slow_link
 
@@ -53,6 +54,15 @@ def answered(replies):
     return replies
 
 
+def rate_of_iris(api, connections, scale):
+    options = ["-t1", f"-c{connections}", f"-d{max(1, round(4 * scale))}s"]
+    url, body = f"{api.url}/v1/models/iris/predict", json.dumps(workloads.IRIS.request(0))
+    printed = subprocess.check_output(["wrk", *options, "-s", _WRK_SCRIPT, url, "--", body])
+    figures = json.loads(printed.splitlines()[-1])
+    assert not figures["failed"]
+    return figures["rate"]
+
+
 def redis(report, stack, scale):
     def start(stack):
         port = redis_cost.start(stack)
@@ -84,20 +94,30 @@ def tiny(report, stack, scale):
         for connections in (10, 64):
 
             def measure(api, _round, connections=connections):
-                options = ["-t1", f"-c{connections}", f"-d{max(1, round(4 * scale))}s"]
-                url, body = (
-                    f"{api.url}/v1/models/iris/predict",
-                    json.dumps(workloads.IRIS.request(0)),
-                )
-                printed = subprocess.check_output(
-                    ["wrk", *options, "-s", _WRK_SCRIPT, url, "--", body]
-                )
-                figures = json.loads(printed.splitlines()[-1])
-                assert not figures["failed"]
-                return figures["rate"]
+                return rate_of_iris(api, connections, scale)
 
             in_turns(sides, measure, rounds=1)
             compare(report, f"req/s at {connections} connections", in_turns(sides, measure), 1.5, 0)
+
+
+def durability(report, stack, scale):
+    """Only this tree: one Redis with a replica, and a gateway for each durability."""
+    workloads.IRIS.add_to(stack)
+    RedisPair.on_loopback(stack)
+    sides = [stack.gateway(CELERIAC_DURABILITY=it).api for it in ("process", "replica")]
+    stack.worker(CELERIAC_DURABILITY="replica")
+    stack.keeper(CELERIAC_DURABILITY="replica")
+    sides[0].await_ready("iris")
+    for connections in (1, 64):
+
+        def measure(api, _round, connections=connections):
+            return rate_of_iris(api, connections, scale)
+
+        in_turns(sides, measure, rounds=1)
+        plain, replicated = in_turns(sides, measure)
+        ratio = statistics.median(new / old for old, new in zip(plain, replicated, strict=True))
+        figure = f"{spread(replicated, 0)} against {spread(plain, 0)}: {ratio:.2f}"
+        report.figure(f"req/s at {connections} connections, waiting for the replica", figure)
 
 
 def tails(report, stack, scale):
@@ -167,4 +187,7 @@ def generator(report, stack, scale):
 
 
 if __name__ == "__main__":
-    run_cases(__doc__, {case.__name__: case for case in (redis, tiny, tails, fetch, generator)})
+    run_cases(
+        __doc__,
+        {case.__name__: case for case in (redis, tiny, tails, fetch, generator, durability)},
+    )
