@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import json
+import shutil
 import socket
 import sqlite3
 from contextlib import closing
@@ -297,27 +298,35 @@ def test_a_crashed_replicas_folders_are_removed_and_its_job_gets_the_file_again(
     assert list(server.temporary.glob("celeriac-*")) == []
 
 
-def test_an_outputs_file_waits_for_the_store_and_its_job_runs_once(
-    server, talk, shared_stack, tmp_path
-):
-    jobs = shared_stack.state / "files" / "jobs"
-    jobs.mkdir(parents=True, exist_ok=True)
-    # A file in the place of the owner's folder makes each write fail.
-    (blocked := jobs / "admin").touch()
-    admin, shared = Client(server.api.url, server.keys["admin"]), tmp_path / "shared.txt"
-    canceled = admin.submit("craftsman", orders(["shout", talk]))
-    eventually(lambda: list(server.temporary.glob("celeriac-*/output/LOUD.txt")))
-    canceled.cancel()
-    assert admin.predict("craftsman", "no file") == "no file"
+@pytest.fixture
+def blocked(shared_stack):
+    """A file in the place of the admin's folder, which makes each write there fail."""
+    folder = shared_stack.state / "files" / "jobs" / "admin"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.touch()
+    return folder
 
-    first = admin.submit("craftsman", orders(["append", [str(shared), "one"]]))
-    eventually(shared.exists)
-    second = admin.submit("craftsman", orders(["append", [str(shared), " two"]]))
-    blocked.unlink()
 
-    texts = [admin.download(it.result(), tmp_path / "got").read_text() for it in (first, second)]
-    admin.close()
-    assert texts == ["one", "one two"]
+def test_an_outputs_file_waits_for_the_store_and_no_call_changes_it(server, blocked, tmp_path):
+    shared = str(tmp_path / "shared.txt")
+    with Client(server.api.url, server.keys["admin"]) as admin:
+        first = admin.submit("craftsman", orders(["append", [shared, "one"]]))
+        eventually(lambda: "The file store is unavailable" in server.log())
+        second = admin.submit("craftsman", orders(["append", [shared, " two"]]))
+        blocked.unlink()
+
+        assert admin.download(first.result(), tmp_path / "1").read_text() == "one"
+        assert admin.download(second.result(), tmp_path / "2").read_text() == "one two"
+
+
+def test_canceling_a_job_that_waits_for_the_store_frees_its_model(server, blocked, talk):
+    with Client(server.api.url, server.keys["admin"]) as admin:
+        job = admin.submit("craftsman", orders(["shout", talk]))
+        eventually(lambda: list(server.temporary.glob("celeriac-*/output/LOUD.txt")))
+        job.cancel()
+
+        assert admin.predict("craftsman", "no file") == "no file"
     assert list(server.temporary.glob("celeriac-*")) == []
 
 
