@@ -60,4 +60,4 @@ class _Convolution:
         margin = self._width // 2
         runs = pad(frames, (0, 0, margin, margin)).unfold(1, self._width, self._stride)
         rows = runs.transpose(2, 3).flatten(2).flatten(0, 1).contiguous()
-        return self._linear(rows).unflatten(0, (len(frames), -1))
+        return torch.unflatten(self._linear(rows), 0, (len(frames), -1))
