@@ -7,7 +7,6 @@ import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from functools import partial
 
 from fastapi import Request
 
@@ -46,7 +45,9 @@ class Gateway:
         database = Database(settings.database)
         database.create_if_missing()
         self.history, self.usage = History(database), UsageTable(database)
-        self._read_history = Coalescer(partial(asyncio.to_thread, self.history.get_many))
+        self._read_history = Coalescer[str, Ended | None](
+            lambda ids: asyncio.to_thread(self.history.get_many, ids)
+        )
         self.files, self.batches = Files(database), Batches(database)
         self.keyring = Keyring(settings, self.producer.redis)
 

@@ -12,7 +12,7 @@ def loads(text: bytes) -> Any:
     from kombu.utils import json
 
     try:
-        return json.loads(text)  # type: ignore[no-untyped-call]
+        return json.loads(text)
     except (ValueError, TypeError, AttributeError, ArithmeticError) as error:
         cause = "its type is unknown" if len(error.args) > 1 else repr(error)
         raise ValueError(f"a value that Celery tagged can't be read: {cause:.200}") from None
@@ -23,7 +23,7 @@ def tagged(value: Any) -> Any:
     from kombu.utils import json
 
     try:
-        return json.JSONEncoder().default(  # type: ignore[no-untyped-call]
+        return json.JSONEncoder().default(
             bytes(value) if isinstance(value, bytearray | memoryview) else value
         )
     except TypeError:

@@ -65,7 +65,7 @@ def balancing_scales(weight: Tensor, norm: Norm | None) -> Tensor | None:
     columns = weight.norm(dim=0)
     if not inputs.norm() * columns.norm() > LEAST_BALANCING_GAIN * inputs.dot(columns) > 0:
         return None
-    scales = (columns / columns.mean() / (inputs / inputs.mean())).sqrt().nan_to_num(1)
+    scales: Tensor = (columns / columns.mean() / (inputs / inputs.mean())).sqrt().nan_to_num(1)
     return scales.clamp(1 / MOST_BALANCING_SCALE, MOST_BALANCING_SCALE)
 
 
