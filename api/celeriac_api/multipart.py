@@ -49,7 +49,10 @@ class Form:
                 parser.write(data)
                 self._check_size(self._file_bytes)
                 if (received := received + len(data)) > self._file_bytes + _MAX_OTHER_BYTES:
-                    raise TooLarge(f"The form has over 64 KiB beside its '{self.file_field}'.")
+                    raise TooLarge(
+                        f"The form has over 64 KiB beside its '{self.file_field}'. "
+                        f"A file goes in that field, as with curl -F {self.file_field}=@PATH."
+                    )
                 if len(self._unread) >= _CHUNK_BYTES:
                     yield bytes(self._unread)
                     self._unread.clear()
