@@ -103,7 +103,7 @@ def test_redis_is_examined_with_its_replica(stack):
     assert said(replica) == [
         (True, "That address is a replica. Use the primary's, or sentinel://.")
     ]
-    replica.stop()
+    replica.kill_tree()  # It ignores SIGTERM while it writes its first append-only file.
     pair.client(primary).config_set("maxmemory-policy", "allkeys-lru")
     (_, eviction), (_, alone) = said(primary)
     assert "Set maxmemory-policy" in eviction
