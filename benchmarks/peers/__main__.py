@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 
 from benchmarks.peers import contest, plots, starting, table, targets
-from benchmarks.peers.lineup import CONTESTS, NAMES, TEXT_CONTESTS
+from benchmarks.peers.lineup import CONTESTS, INT16, NAMES
 from benchmarks.report import IMAGES
 from benchmarks.workloads import OUTPUT
 
@@ -34,7 +34,7 @@ def main():
     for name, each in chosen.items():
         print(f"\n{each.title}", flush=True)
         if name == "deadline":
-            offered = 2 * _best_servers_capacity(_saved(folder))
+            offered = 2 * _celeriac_capacity(_saved(folder))
             each = replace(each, trials=[replace(it, offered=offered) for it in each.trials])
         result = contest.run(each, arguments.rounds, arguments.scale, OUTPUT / "logs" / name)
         (folder / f"{name}.json").write_text(json.dumps(result, indent=1))
@@ -53,7 +53,6 @@ def main():
 def _parse():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     add = parser.add_argument
-    add("--engines", action="store_true", help="only the text workloads and the peers to beat")
     add("--workload", nargs="+", choices=CONTESTS, help="default: all")
     peers = parser.add_mutually_exclusive_group()
     peers.add_argument("--peer", nargs="+", choices=_PEERS, help="default: all")
@@ -82,11 +81,10 @@ def _choose(arguments):
             return not arguments.variant or contender.variant in arguments.variant
         return not arguments.alone and contender.server in (arguments.peer or _PEERS)
 
-    names = arguments.workload or (TEXT_CONTESTS if arguments.engines else CONTESTS)
+    names = arguments.workload or CONTESTS
     chosen = {}
     for name, each in CONTESTS.items():
-        entered = each.contenders + ([] if arguments.engines else each.extras)
-        wanted = list(filter(is_wanted, entered))
+        wanted = list(filter(is_wanted, each.contenders))
         has_peer = any(contender.server != "celeriac" for contender in wanted)
         if name in names and (has_peer or (wanted and arguments.alone)):
             chosen[name] = replace(each, contenders=wanted)
@@ -100,14 +98,12 @@ def _saved(folder):
     return {name: json.loads(file.read_text()) for name, file in files.items() if file.exists()}
 
 
-def _best_servers_capacity(results):
-    """On flan, of the peers that also run the deadline workload."""
-    names = tuple(NAMES[contender.server] for contender in CONTESTS["deadline"].contenders)
-    if result := results.get("flan"):
-        (trial,) = result["trials"]
-        if best := targets.best_peer(result, trial, lambda label: label.startswith(names)):
-            return statistics.median(targets.values(trial, best))
-    sys.exit("The deadline workload takes its rate from flan's. Run flan with Mosec first.")
+def _celeriac_capacity(results):
+    """Its median rate on flan, with one replica in int16."""
+    if "flan" not in results or INT16.label not in results["flan"]["contenders"]:
+        sys.exit(f"The deadline workload takes its rate from flan's. Run flan with {INT16.label}.")
+    (trial,) = results["flan"]["trials"]
+    return statistics.median(targets.values(trial, INT16.label))
 
 
 def _publish(results, folder):

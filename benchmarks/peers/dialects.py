@@ -28,20 +28,6 @@ def _chat_output(answer):
 ENGINE = Dialect("/run")
 PEERS = {
     "mosec": Dialect("/inference"),
-    "litserve": Dialect("/predict"),
     "celery": Dialect("/predict"),
-    "bentoml": Dialect("/predict", lambda it: {"requests": [it]}, lambda answer: answer[0]),
-    "kserve": Dialect(
-        "/v1/models/m:predict",
-        lambda it: {"instances": [it]},
-        lambda answer: answer["predictions"][0],
-    ),
-    "mlserver": Dialect(
-        "/v2/models/m/infer",
-        lambda it: {
-            "inputs": [{"name": "input", "shape": [1], "datatype": "BYTES", "data": [it["input"]]}]
-        },
-        lambda answer: answer["outputs"][0]["data"][0],
-    ),
     "llama-server": Dialect("/v1/chat/completions", _chat_request, _chat_output),
 }

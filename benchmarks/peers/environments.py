@@ -14,7 +14,6 @@ _REQUIREMENTS = Path(__file__).parent / "requirements"
 VARIABLES = {
     "PYTHONPATH": str(ROOT),
     "PYTHONWARNINGS": "ignore",
-    "BENTOML_DO_NOT_TRACK": "True",
     "C_FORCE_ROOT": "true",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "ORT_DISABLE_TELEMETRY": "1",

@@ -11,10 +11,6 @@ from benchmarks.workloads import BART, CHAT, FLAN, IRIS, MINILM, SST2, Workload
 NAMES = {
     "celeriac": "Celeriac",
     "mosec": "Mosec",
-    "litserve": "LitServe",
-    "bentoml": "BentoML",
-    "mlserver": "MLServer",
-    "kserve": "KServe",
     "celery": "FastAPI with Celery",
     "ctranslate2": "CTranslate2",
     "onnxruntime": "ONNX Runtime",
@@ -45,13 +41,16 @@ class Contest:
     trials: list
     contenders: list
     warm_up_clients: int
-    extras: list = field(default_factory=list)
-    """Contenders that are unlikely to decide a target, which `--engines` leaves out."""
     note: str = ""
 
 
 def _peer(server, variant="", workers=2, **settings):
     return Contender(server, variant, {"workers": workers, **settings})
+
+
+def _shedding_mosec(variant, **settings):
+    """With its shortest queue. Under overload a queue is always full, so more only adds delay."""
+    return _peer("mosec", variant, queue=1, timeout_ms=2000, **settings)
 
 
 def _engine(server, precision, **settings):
@@ -72,7 +71,7 @@ def _llama_server(precision, flash_attention):
 
 _CELERIAC = Contender("celeriac")
 _FLOAT32 = Contender("celeriac", "float32")
-_INT16 = Contender("celeriac", "int16", {"dtype": "int16"})
+INT16 = Contender("celeriac", "int16", {"dtype": "int16"})
 _INT16_TWICE = Contender("celeriac", "int16, 2 replicas", {"dtype": "int16", "replicas": 2})
 _ON_DISK = Contender("celeriac", "--durability disk", {"durability": "disk"}, is_apart=True)
 _ENCODER_ENGINES = [
@@ -92,7 +91,7 @@ CONTESTS = {
         FLAN,
         [Crowd(30)],
         [
-            _INT16,
+            INT16,
             _INT16_TWICE,
             _FLOAT32,
             _ctranslate2("int8", workers=1, rows=30),
@@ -102,48 +101,42 @@ CONTESTS = {
             _peer("mosec", batch=16, wait_ms=50),
         ],
         warm_up_clients=30,
-        extras=[
-            _peer("litserve", workers=1, batch=32, wait_ms=50),
-            _peer("bentoml", workers=1, batch=32),
-        ],
         note="CTranslate2 runs in process, and stops each row of a batch at its own length.",
     ),
     "deadline": Contest(
-        "flan-t5-small, offered twice the best other server's capacity",
+        "flan-t5-small, offered twice Celeriac's capacity",
         FLAN,
         [Overload(deadline_s=2, seconds=10)],
         [
-            _CELERIAC,
-            _peer("mosec", queue=1, timeout_ms=2000),
-            _peer("litserve", workers=1, batch=8, wait_ms=50, timeout_ms=300),
-            _peer("bentoml", workers=1, batch=32, timeout_ms=2000),
+            INT16,
+            _shedding_mosec("unbatched"),
+            _shedding_mosec("batches of 4", batch=4, wait_ms=100),
+            _shedding_mosec("batches of 8", workers=1, batch=8, wait_ms=200),
         ],
         warm_up_clients=30,
-        note="The peers are set to shed load. A refused or late request counts as failed.",
+        note="Mosec is set to shed load. A refused or late request counts as failed.",
     ),
     "bart": Contest(
         "bart-large-cnn, four beams, 250 to 450 tokens in",
         BART,
         [Crowd(8)],
-        [_INT16, _ctranslate2("int8", workers=1, rows=8), _ctranslate2("int8", workers=2, rows=8)],
+        [INT16, _ctranslate2("int8", workers=1, rows=8), _ctranslate2("int8", workers=2, rows=8)],
         warm_up_clients=2,
-        extras=[_peer("mosec", batch=4, wait_ms=50)],
         note="CTranslate2 runs in process.",
     ),
     "sst2": Contest(
         "distilbert SST-2, 8 to 200 tokens",
         SST2,
         [Crowd(32)],
-        [_INT16, _INT16_TWICE, *_ENCODER_ENGINES],
+        [INT16, _INT16_TWICE, *_ENCODER_ENGINES],
         warm_up_clients=32,
-        extras=list(map(_peer, ("mosec", "litserve", "bentoml", "mlserver", "kserve", "celery"))),
         note=_ENCODER_NOTE,
     ),
     "minilm": Contest(
         "all-MiniLM-L6-v2, 8 to 200 tokens",
         MINILM,
         [Crowd(32)],
-        [_INT16, _INT16_TWICE, *_ENCODER_ENGINES],
+        [INT16, _INT16_TWICE, *_ENCODER_ENGINES],
         warm_up_clients=32,
         note=_ENCODER_NOTE,
     ),
@@ -152,15 +145,15 @@ CONTESTS = {
         CHAT,
         [Crowd(16, count=32, unit=TOKENS), Crowd(1, count=4, unit=TOKENS)],
         [
-            _INT16,
+            INT16,
             _llama_server("F16", "on"),
             _llama_server("Q8_0", "on"),
             _llama_server("F16", "off"),
+            _llama_server("Q8_0", "off"),
             _engine("openvino", "float32"),
             _engine("openvino", "default"),
         ],
         warm_up_clients=8,
-        extras=[_llama_server("Q8_0", "off")],
         note="OpenVINO runs in process, on the F16 weights. No prompt is sent twice.",
     ),
     "iris": Contest(
@@ -172,10 +165,8 @@ CONTESTS = {
             _ON_DISK,
             _peer("mosec", "unbatched"),
             _peer("mosec", "batched", workers=1, batch=32, wait_ms=1),
-            _peer("mlserver", workers=1),
-            *map(_peer, ("litserve", "bentoml", "kserve", "celery")),
+            _peer("celery"),
         ],
         warm_up_clients=64,
     ),
 }
-TEXT_CONTESTS = ("flan", "bart", "sst2", "minilm", "chat")

@@ -57,8 +57,7 @@ def _start_celeriac(contender, workload, stack):
 
 def _start_peer(contender, workload, stack):
     settings = servers.Settings(workload.name, free_port(), free_port(), **contender.settings)
-    bentoml_home = str(stack.folder / "bentoml")
-    process = _start_module(stack, servers, contender.server, settings, BENTOML_HOME=bentoml_home)
+    process = _start_module(stack, servers, contender.server, settings)
     server = Server(contender, workload, process, settings.port, dialects.PEERS[contender.server])
     _await(server, lambda: process.log().count(servers.LOADED) >= settings.workers)
     _await(server, lambda: _status(server, "/"))
@@ -82,14 +81,13 @@ def _start_llama_server(contender, workload, stack):
     return server
 
 
-def _start_module(stack, package, peer, settings, **variables):
+def _start_module(stack, package, peer, settings):
     return stack.start(
         peer,
         [environments.python(peer), "-m", f"{package.__name__}.on_{peer}"],
         **environments.VARIABLES,
         **{servers.VARIABLE: json.dumps(asdict(settings))},
         OMP_NUM_THREADS=str(max(1, psutil.cpu_count() // settings.workers)),
-        **variables,
     )
 
 

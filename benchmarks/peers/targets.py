@@ -52,11 +52,10 @@ TARGETS = [
     _int16("SmolLM2, 16 clients", "chat", 2, _with("llama-server"), equal_share=0.95),
     _int16("The same, against OpenVINO", "chat", 1.5, _with("OpenVINO"), equal_share=0.95),
     _int16("SmolLM2, one stream", "chat", 1, _with("llama-server, F16"), trial=1, equal_share=0.95),
-    Target("flan-t5-small, overloaded, 2 s deadline", "deadline", 4),
+    _int16("flan-t5-small, overloaded", "deadline", 10, _with("Mosec"), equal_share=0.98),
     Target("Tiny model, 10 connections", "iris", 1.2, trial=1),
     Target("The same, against plain Celery", "iris", 10, _with("Celery"), trial=1),
-    Target("Tiny model, 64 connections, Mosec aside", "iris", 2.5, _without("Mosec"), trial=2),
-    Target("The same, against Mosec", "iris", None, _with("Mosec"), trial=2),
+    Target("Tiny model, 64 connections", "iris", None, _with("Mosec"), trial=2),
     Target("Tiny model, 1 connection", "iris", 2.5, _with("Mosec, unbatched"), figure="p50_ms"),
 ]
 

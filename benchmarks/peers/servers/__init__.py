@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -17,8 +18,8 @@ VARIABLE = "BENCH_PEER"
 class Settings:
     workload: str
     port: int
-    spare_port: int
-    """For MLServer's gRPC, which can't be turned off, and for Celery's Redis."""
+    redis_port: int
+    """Only Celery uses it."""
     workers: int = 2
     batch: int = 1
     wait_ms: int = 0
@@ -34,6 +35,5 @@ def settings():
 @cache
 def model():
     predict = stock.load(WORKLOADS[settings().workload])
-    # Past the redirections of standard output that some servers make.
-    os.write(1, f"{LOADED}\n".encode())
+    print(LOADED, file=sys.__stdout__, flush=True)  # Celery redirects sys.stdout to its logger.
     return predict

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from benchmarks.peers.servers import HOST, model, settings
 
 given = settings()
-url = f"redis://{HOST}:{given.spare_port}/0"
+url = f"redis://{HOST}:{given.redis_port}/0"
 app = Celery(broker=url, backend=url)
 app.conf.worker_proc_alive_timeout = 300
 api = FastAPI()
@@ -34,7 +34,7 @@ def predict(request: dict):
 
 if __name__ == "__main__":
     redis = shutil.which("redis-server") or "valkey-server"
-    subprocess.Popen([redis, "--bind", HOST, "--port", str(given.spare_port), "--save", ""])
+    subprocess.Popen([redis, "--bind", HOST, "--port", str(given.redis_port), "--save", ""])
     worker = ["worker", f"--concurrency={given.workers}", "--loglevel=error", "--without-mingle"]
     subprocess.Popen([sys.executable, "-m", "celery", "-A", __spec__.name, *worker])
     uvicorn.run(api, host=HOST, port=given.port, log_level="error", access_log=False)
