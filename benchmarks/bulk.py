@@ -12,15 +12,9 @@ from contextlib import suppress
 import psutil
 
 from benchmarks.report import Report
-from tests.harness import Stack
+from tests.harness import ROOT, Stack
 
-MODEL = """
-from celeriac import Model
-
-class Echo(Model):
-    def predict(self, inputs, params):
-        return inputs
-"""
+ECHO = ROOT / "tests/models/echo.py"
 MAX_GROWTH = 1.1
 SLOWEST_ROWS_PER_S = 100
 
@@ -62,10 +56,9 @@ def main():
     arguments = parser.parse_args()
 
     with Report() as report, tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
-        model = stack.add_model(
-            "echo", runtime="python", source="echo.py:Echo", batch={"max_size": 256}
+        stack.add_model(
+            "echo", [ECHO], runtime="python", source="echo.py:Echo", batch={"max_size": 256}
         )
-        (model / "echo.py").write_text(MODEL)
         api = stack.serve().api
         api.await_ready("echo")
 

@@ -21,6 +21,7 @@ import psutil
 import uvloop
 
 from benchmarks import load
+from benchmarks.processes import signal_all, tree
 from benchmarks.report import Report
 from celeriac._processes import allow_many_connections
 from tests.harness import Stack, eventually
@@ -114,7 +115,7 @@ class Killer:
         self.recoveries = defaultdict(list)
 
     def run(self, kills):
-        """Recoveries overlap later kills: nothing waits for the system to be well again."""
+        """Recoveries overlap later kills: no kill waits for the last recovery."""
         kinds = (KINDS * kills)[:kills]
         self.rng.shuffle(kinds)
         with ThreadPoolExecutor(2 * kills) as self.pool:
@@ -126,7 +127,7 @@ class Killer:
             timing.result()
 
     def kill(self, kind):
-        """Gives the condition that holds once the damage is made good."""
+        """Gives the condition that holds once the system has recovered."""
         if kind == "replica":
             victims = [self.rng.choice(eventually(self.replicas))]
             with suppress(psutil.NoSuchProcess):
@@ -136,7 +137,7 @@ class Killer:
         process = self.rng.choice(self.processes[kind])
         victims = process.descendants()
         if is_frozen:
-            frozen = [psutil.Process(process.pid), *victims]
+            frozen = tree(process)
             signal_all(frozen, signal.SIGSTOP)
             thawed = self.pool.submit(thaw, frozen, self.rng.uniform(*FREEZE_S))
             if kind == "worker":
@@ -176,12 +177,6 @@ def is_archived(stack, oldest):
     head = stack.redis.lindex("celeriac:outcomes", 0)
     oldest[:] = oldest or ([head] if head else [])
     return not oldest or head != oldest[0]
-
-
-def signal_all(processes, number):
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 def thaw(processes, after_s):

@@ -22,6 +22,7 @@ import uvloop
 
 from benchmarks import chaos
 from benchmarks.hosts import Disk, Network, enter_own_namespaces
+from benchmarks.processes import signal_all, tree
 from benchmarks.report import Report
 from celeriac._processes import allow_many_connections
 from tests.harness import CELERIAC, Stack, eventually
@@ -115,14 +116,16 @@ class Cluster:
                 mend()
             began = time.monotonic()
             eventually(has_recovered, 180)
-            # A time that Redis's faults had a part in would say nothing of this kind.
+            # Skip a recovery that overlapped a Redis outage, which would dominate its time.
             if outages == self._outages and not outages % 2:
                 self.recoveries[kind].append(time.monotonic() - began)
 
     def _time_outage(self, kind, mend, has_recovered, rng):
         """From the fault's start, since a failover may end the outage before the fault ends."""
         began, self._outages = time.monotonic(), self._outages + 1
-        mending = threading.Timer(rng.uniform(*chaos.FREEZE_S) if mend else 0, mend or int)
+        mending = threading.Timer(
+            rng.uniform(*chaos.FREEZE_S) if mend else 0, mend or (lambda: None)
+        )
         mending.start()
         time.sleep(0.5)  # A full disk shows only once the log's last page is full.
         eventually(has_recovered, 180)
@@ -130,7 +133,7 @@ class Cluster:
         self._outages += 1
         mending.join()
 
-    # Each gives what ends a lasting fault, and the condition that holds once all is well again.
+    # Each starts a fault. It gives a function that ends it, or None, and a test for recovery.
 
     def _redis(self, kind, _number, _rng):
         primary = self.pair.primary()
@@ -224,9 +227,9 @@ def _restart(process):
 
 
 def _freeze(process):
-    frozen = [psutil.Process(process.pid), *process.descendants()]
-    chaos.signal_all(frozen, signal.SIGSTOP)
-    return lambda: chaos.signal_all(frozen, signal.SIGCONT)
+    frozen = tree(process)
+    signal_all(frozen, signal.SIGSTOP)
+    return lambda: signal_all(frozen, signal.SIGCONT)
 
 
 def draw_faults(count, rng):

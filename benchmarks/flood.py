@@ -17,8 +17,8 @@ import yaml
 from pydantic import ByteSize, TypeAdapter
 
 from benchmarks import load
+from benchmarks.processes import peak_rss_mib, rss_mib
 from benchmarks.report import run_cases
-from benchmarks.uploads import memory_mib
 from tests.harness import ROOT
 
 MODEL = """
@@ -90,7 +90,7 @@ def flood(port, kind, clients, seconds):
             except (OSError, IndexError):
                 status = 0
             statuses[status] += 1
-            await asyncio.sleep(status != 200)
+            await asyncio.sleep(0 if status == 200 else 1)
 
     async def run():
         await asyncio.gather(*(client(time.monotonic() + seconds) for _ in range(clients)))
@@ -127,7 +127,7 @@ def measure(kind, clients, report, stack, scale, has_files=True, is_timed=True):
     gateway, limit, seconds = stack.gateway(), shipped_limit(), SECONDS * scale
     psutil.Process(gateway.pid).rlimit(psutil.RLIMIT_DATA, (limit, limit))
     gateway.api.await_ready("small", "large")
-    port, idle_mib = gateway.api.port, memory_mib(gateway.pid, "VmRSS")
+    port, idle_mib = gateway.api.port, rss_mib(gateway.pid)
     _, idle_p99, _ = small_jobs(port, 2 * scale)
     with ProcessPoolExecutor(1) as flooder:
         flooding = flooder.submit(flood, port, kind, clients, seconds)
@@ -141,7 +141,7 @@ def measure(kind, clients, report, stack, scale, has_files=True, is_timed=True):
         dict(sorted(statuses.items())),
         statuses.keys() <= expected and statuses[min(expected)] > 0 and all_succeeded,
     )
-    peak_mib = memory_mib(gateway.pid, "VmHWM")
+    peak_mib = peak_rss_mib(gateway.pid)
     report.target(
         f"{name}: under {MAX_MIB} MiB",
         f"{peak_mib:.0f} MiB, from {idle_mib:.0f}",

@@ -4,13 +4,10 @@ Both versions are up side by side and take turns, the one that goes first changi
 The release comes from git's history. `tiny` and `durability` need `wrk`.
 """
 
-import json
 import statistics
-import subprocess
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
-from benchmarks import feature_store, load, pipelines, redis_cost, workloads
+from benchmarks import feature_store, load, pipelines, redis_cost, workloads, wrk
 from benchmarks.report import run_cases, spread
 from tests.examples import add_example, start_feature_store
 from tests.harness import Stack
@@ -20,7 +17,6 @@ from tests.slow_link import start_slow_link
 
 _ROUNDS = 5
 _FETCH_S = 0.25
-_WRK_SCRIPT = Path(__file__).parent / "peers" / "wrk.lua"
 
 
 @contextmanager
@@ -41,9 +37,14 @@ def in_turns(sides, measure, rounds=_ROUNDS):
     return figures
 
 
+def median_ratio(baseline, other):
+    """Of `other` to `baseline`, round by round."""
+    return statistics.median(b / a for a, b in zip(baseline, other, strict=True))
+
+
 def compare(report, name, figures, target, digits=1):
     """A target above 1 is the least ratio to the release, and one below 1 the most."""
-    ratio = statistics.median(new / old for old, new in zip(*figures, strict=True))
+    ratio = median_ratio(*figures)
     old, new = (spread(side, digits) for side in figures)
     is_met = ratio >= target if target > 1 else ratio <= target
     report.target(name, f"{new} against {old}: {ratio:.2f}, target {target:.2f}", is_met)
@@ -55,10 +56,8 @@ def answered(replies):
 
 
 def rate_of_iris(api, connections, scale):
-    options = ["-t1", f"-c{connections}", f"-d{max(1, round(4 * scale))}s"]
-    url, body = f"{api.url}/v1/models/iris/predict", json.dumps(workloads.IRIS.request(0))
-    printed = subprocess.check_output(["wrk", *options, "-s", _WRK_SCRIPT, url, "--", body])
-    figures = json.loads(printed.splitlines()[-1])
+    request, seconds = workloads.IRIS.request(0), max(1, round(4 * scale))
+    figures = wrk.run(api.port, "/v1/models/iris/predict", request, connections, seconds)
     assert not figures["failed"]
     return figures["rate"]
 
@@ -115,7 +114,7 @@ def durability(report, stack, scale):
 
         in_turns(sides, measure, rounds=1)
         plain, replicated = in_turns(sides, measure)
-        ratio = statistics.median(new / old for old, new in zip(plain, replicated, strict=True))
+        ratio = median_ratio(plain, replicated)
         figure = f"{spread(replicated, 0)} against {spread(plain, 0)}: {ratio:.2f}"
         report.figure(f"req/s at {connections} connections, waiting for the replica", figure)
 
@@ -179,7 +178,7 @@ def generator(report, stack, scale):
 
         in_turns(sides, measure, rounds=1)
         near, far = in_turns(sides, measure)
-        ratio = statistics.median(slow / quick for quick, slow in zip(near, far, strict=True))
+        ratio = median_ratio(near, far)
         figure = f"{spread(far, 0)} against {spread(near, 0)}: {ratio:.3f}, target 0.95"
         report.target(
             f"flan-t5-small, {clients} at once, tokens/s 5 ms from Redis", figure, ratio >= 0.95

@@ -72,7 +72,7 @@ def conditional(report, stack, scale):
 
 
 def lighter(report, stack, scale):
-    """Tells the time that a run takes from the time that it queues for the machine's cores."""
+    """At lower rates, where little of a run's latency is spent waiting for a core."""
     port, requests = serve_triage(stack).api.port, requests_of("triage", FEATURES)
     for rate in (RATE // 5, RATE // 2):
         runs = [load.open_loop(port, requests, [(rate, 10 * scale)], seed) for seed in range(3)]

@@ -6,7 +6,6 @@ The library gets all of a round's pairs in one call, so it can sort them by leng
 """
 
 import argparse
-import json
 import random
 import statistics
 import tempfile
@@ -45,7 +44,7 @@ def over_http(port, model, searches):
     replies = load.closed_loop(port, posts.__getitem__, CLIENTS, count=len(posts))
     scores = []
     for reply in sorted(replies, key=lambda it: it.number):
-        results = sorted(json.loads(reply.body)["results"], key=lambda it: it["index"])
+        results = sorted(reply.json()["results"], key=lambda it: it["index"])
         scores += [it["relevance_score"] for it in results]
     return len(scores) / max(reply.sent_s + reply.latency_s for reply in replies), scores
 

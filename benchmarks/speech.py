@@ -16,12 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle
-from pathlib import Path
 
 import numpy as np
 import transformers
 
 from benchmarks.peers import environments
+from benchmarks.processes import peak_rss_mib, reset_peak_rss
 from benchmarks.report import run_cases, spread
 from benchmarks.workloads import OUTPUT
 from celeriac_workers.sources import fetch
@@ -178,9 +178,9 @@ def clips(report, stack, _):
 
 
 def peak_mib(pid, work):
-    Path(f"/proc/{pid}/clear_refs").write_text("5")  # Resets the peak.
+    reset_peak_rss(pid)
     work()
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    return peak_rss_mib(pid)
 
 
 def memory(report, stack, scale):

@@ -26,7 +26,7 @@ MODEL = "writer"
 KINDS = ("replica", "worker", "gateway", "redis")
 READERS = 24
 FAULTS = ("lost or failed", "restarts", "texts unlike their output", "broken schemas")
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _is_valid = jsonschema_rs.validator_for(SCHEMA).is_valid
 
 
@@ -52,7 +52,7 @@ class Readers:
         numbers = iter(numbers)
 
         async def read_some():
-            calls = Calls(self.rng.choice(self.urls), None, _PATIENCE_S)
+            calls = Calls(self.rng.choice(self.urls), None, _TIMEOUT_S)
 
             def change_gateway(_error):
                 calls.connection.url = self.rng.choice(self.urls)
@@ -71,10 +71,10 @@ class Readers:
         reading = {"text": "", "restarts": 0, "job": None, "has_schema": "json_schema" in params}
         try:
             if number % 3:
-                stream = new_stream(calls, MODEL, input, params, "normal", None, _PATIENCE_S)
+                stream = new_stream(calls, MODEL, input, params, "normal", None, _TIMEOUT_S)
             else:
                 job = await calls.submit(MODEL, input, params)
-                stream = Stream(calls.connection, calls.policy_for(_PATIENCE_S), job.id)
+                stream = Stream(calls.connection, calls.policy_for(_TIMEOUT_S), job.id)
             while not stream.is_done:
                 event = await stream.next()
                 reading["text"] += event.text if isinstance(event, Text) else ""
@@ -124,7 +124,7 @@ def run_chaos(stack, streams, kills, seed, source=None, tokens=100, workers=2, k
         # By the readers' progress and not by the clock, so that every kill meets open streams.
         for count, kind in enumerate(kinds, 1):
             due = count * (streams - READERS) / (kills + 1)
-            eventually(lambda due=due: len(readers.readings) >= due, _PATIENCE_S)
+            eventually(lambda due=due: len(readers.readings) >= due, _TIMEOUT_S)
             killer.kill(kind)
 
     async def run():

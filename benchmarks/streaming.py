@@ -111,7 +111,7 @@ async def busy_first_tokens(report, api, chat, idle_ms, samples):
     assert api.model(chat.name)["queued"], "The backlog ran out."
     report.figure("first token of a high job beside the batch, ms", spread(busy))
     ratio = statistics.median(busy) / idle_ms
-    report.target("that over its idle time (3)", f"{ratio:.2f}", ratio <= 3)
+    report.target("busy over idle first token (3)", f"{ratio:.2f}", ratio <= 3)
 
 
 def main():

@@ -1,10 +1,11 @@
-"""What traces cost: the CPU time of a gateway and a worker for each job of a model that is free."""
+"""What traces cost: the CPU time of a gateway and a worker for each job of a trivial model."""
 
 from contextlib import ExitStack
 
 from benchmarks import load
 from benchmarks.job_path import answered, in_turns
-from benchmarks.report import across_tree, run_cases, spread
+from benchmarks.processes import cpu_s, tree
+from benchmarks.report import run_cases, spread
 from tests.harness import ROOT, Stack
 from tests.traces.collector import running_collector
 
@@ -25,9 +26,10 @@ def cpu(report, stack, scale):
         return gateway, worker
 
     def measure(roles, _round):
-        before_s = sum(map(_cpu_s, roles))
+        processes = [process for role in roles for process in tree(role)]
+        before_s = cpu_s(processes)
         answered(load.closed_loop(roles[0].api.port, lambda _: request, clients=32, count=count))
-        return 1e6 * (sum(map(_cpu_s, roles)) - before_s) / count
+        return 1e6 * (cpu_s(processes) - before_s) / count
 
     with running_collector() as collector, ExitStack() as contexts:
         on = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url}
@@ -39,10 +41,6 @@ def cpu(report, stack, scale):
         sides = [start(*setting) for setting in settings.items()]
         for name, figures in zip(settings, in_turns(sides, measure), strict=True):
             report.figure(f"CPU per job in µs, {name}", spread(figures, 0))
-
-
-def _cpu_s(role):
-    return sum(across_tree(role, lambda process: sum(process.cpu_times()[:2])))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,10 @@
 import argparse
 import hashlib
 import os
-import re
 import tempfile
 import time
-from pathlib import Path
 
+from benchmarks.processes import peak_rss_mib, rss_mib
 from benchmarks.report import Report
 from celeriac import Client
 from tests.harness import Stack
@@ -31,11 +30,6 @@ MIB = 2**20
 def sha256(path):
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def memory_mib(pid, field):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) / 1024
 
 
 def by_files_route(api, path):
@@ -74,10 +68,9 @@ def measure(report, name, mebibytes):
         gateway.api.await_ready("digest")
         with (path := stack.folder / "large").open("wb") as file:
             file.writelines(os.urandom(MIB) for _ in range(mebibytes))
-        sent, before, started = sha256(path), memory_mib(gateway.pid, "VmRSS"), time.monotonic()
+        sent, before, started = sha256(path), rss_mib(gateway.pid), time.monotonic()
         seen = WAYS[name](gateway.api, path)
-        # The kernel's high-water mark, which misses no short peak.
-        growth = memory_mib(gateway.pid, "VmHWM") - before
+        growth = peak_rss_mib(gateway.pid) - before
         seconds = time.monotonic() - started
     report.target(
         f"{mebibytes} MiB by {name} arrives whole, and adds under {MAX_GROWTH_MIB} MiB",

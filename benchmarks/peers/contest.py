@@ -56,7 +56,7 @@ def _describe(server, expected):
         "server": contender.server,
         "version": version(contender.server),
         "settings": contender.settings,
-        "is_apart": contender.is_apart,
+        "is_unranked": contender.is_unranked,
         "answered": len(likenesses),
         "equal": sum(likeness >= LEAST_COSINE for likeness in likenesses),
     }

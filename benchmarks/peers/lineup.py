@@ -5,7 +5,7 @@ Where the best depends on the CPU, a peer enters more than once, and its fastest
 
 from dataclasses import dataclass, field
 
-from benchmarks.peers.trials import TOKENS, Crowd, Flood, Overload
+from benchmarks.peers.trials import TOKENS, ClosedLoop, Overload, Wrk
 from benchmarks.workloads import BART, CHAT, FLAN, IRIS, MINILM, SST2, Workload
 
 NAMES = {
@@ -26,8 +26,8 @@ class Contender:
     settings: dict = field(default_factory=dict)
     """Members of `servers.Settings` or `engines.Settings`, or arguments of `llama_cpp.command`.
     For Celeriac, `durability` or a manifest's keys."""
-    is_apart: bool = False
-    """Whether it is shown for what it explains, and counts in no target."""
+    is_unranked: bool = False
+    """If so, it appears in the full tables, but in no target and not in the headline plot."""
 
     @property
     def label(self):
@@ -73,7 +73,7 @@ _CELERIAC = Contender("celeriac")
 _FLOAT32 = Contender("celeriac", "float32")
 INT16 = Contender("celeriac", "int16", {"dtype": "int16"})
 _INT16_TWICE = Contender("celeriac", "int16, 2 replicas", {"dtype": "int16", "replicas": 2})
-_ON_DISK = Contender("celeriac", "--durability disk", {"durability": "disk"}, is_apart=True)
+_ON_DISK = Contender("celeriac", "--durability disk", {"durability": "disk"}, is_unranked=True)
 _ENCODER_ENGINES = [
     _engine("onnxruntime", "int8", workers=2),
     _engine("onnxruntime", "float32", workers=2),
@@ -89,7 +89,7 @@ CONTESTS = {
     "flan": Contest(
         "flan-t5-small, about 40 tokens in, 8 to 64 out",
         FLAN,
-        [Crowd(30)],
+        [ClosedLoop(30)],
         [
             INT16,
             _INT16_TWICE,
@@ -119,7 +119,7 @@ CONTESTS = {
     "bart": Contest(
         "bart-large-cnn, four beams, 250 to 450 tokens in",
         BART,
-        [Crowd(8)],
+        [ClosedLoop(8)],
         [INT16, _ctranslate2("int8", workers=1, rows=8), _ctranslate2("int8", workers=2, rows=8)],
         warm_up_clients=2,
         note="CTranslate2 runs in process.",
@@ -127,7 +127,7 @@ CONTESTS = {
     "sst2": Contest(
         "distilbert SST-2, 8 to 200 tokens",
         SST2,
-        [Crowd(32)],
+        [ClosedLoop(32)],
         [INT16, _INT16_TWICE, *_ENCODER_ENGINES],
         warm_up_clients=32,
         note=_ENCODER_NOTE,
@@ -135,7 +135,7 @@ CONTESTS = {
     "minilm": Contest(
         "all-MiniLM-L6-v2, 8 to 200 tokens",
         MINILM,
-        [Crowd(32)],
+        [ClosedLoop(32)],
         [INT16, _INT16_TWICE, *_ENCODER_ENGINES],
         warm_up_clients=32,
         note=_ENCODER_NOTE,
@@ -143,7 +143,7 @@ CONTESTS = {
     "chat": Contest(
         "SmolLM2-135M-Instruct, greedy, about 75 tokens in, 32 to 96 out",
         CHAT,
-        [Crowd(16, count=32, unit=TOKENS), Crowd(1, count=4, unit=TOKENS)],
+        [ClosedLoop(16, count=32, unit=TOKENS), ClosedLoop(1, count=4, unit=TOKENS)],
         [
             INT16,
             _llama_server("F16", "on"),
@@ -159,7 +159,7 @@ CONTESTS = {
     "iris": Contest(
         "Logistic regression on iris, one row a request",
         IRIS,
-        [Flood(1), Flood(10), Flood(64)],
+        [Wrk(1), Wrk(10), Wrk(64)],
         [
             _CELERIAC,
             _ON_DISK,

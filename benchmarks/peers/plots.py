@@ -26,7 +26,7 @@ def headline(results, file):
     panels = []
     for contest, number, title in _HEADLINE:
         if result := results.get(contest):
-            labels = [label for label, it in result["contenders"].items() if not it["is_apart"]]
+            labels = [label for label, it in result["contenders"].items() if not it["is_unranked"]]
             panels.append((title, result, result["trials"][number], labels))
     _draw(panels, file, columns=min(2, len(panels)))
 
@@ -41,7 +41,7 @@ def _draw(panels, file, columns):
     rows = [panels[start : start + columns] for start in range(0, len(panels), columns)]
     bars = [max(len(panel[3]) for panel in row) for row in rows]
     figure = Figure(
-        figsize=(12 if columns > 1 else 8, 0.3 + 0.7 * len(rows) + 0.25 * sum(bars)),
+        figsize=(13 if columns > 1 else 8, 0.3 + 0.7 * len(rows) + 0.25 * sum(bars)),
         layout="constrained",
     )
     grid = figure.add_gridspec(len(rows), columns, height_ratios=bars, hspace=0.08, wspace=0.05)
@@ -69,18 +69,17 @@ def _bars(axes, title, result, trial, labels):
         color = _OURS if contender["server"] == "celeriac" else _PEER
         axes.barh(row, middle, height=0.7, color=_FASTEST_OURS if label == ours else color)
         axes.plot([low, high], [row, row], color="#222222", linewidth=0.8)
-        notes = []
-        if label == ours and peer and math.isfinite(times := ratio(rates[ours], rates[peer])):
-            notes.append(f"{times:.1f}\N{MULTIPLICATION SIGN} the best peer")
+        text = f"{middle:,.{digits(middle)}f}"
         if contender["equal"] < contender["answered"]:
-            notes.append(f"{100 * contender['equal'] // contender['answered']}% equal")
-        text = f"{middle:,.{digits(middle)}f}" + (f"  ({', '.join(notes)})" if notes else "")
+            text += f"  ({100 * contender['equal'] // contender['answered']}% equal)"
         weight = "bold" if label == ours else "normal"
         axes.text(high + 0.015 * widest, row, text, va="center", fontsize=9, weight=weight)
     axes.set_yticks(range(len(labels)), labels, fontsize=9)
-    axes.set(xlim=(0, 2.6 * widest), xticks=[])
+    axes.set(xlim=(0, 1.6 * widest), xticks=[])
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    axes.set_title(title, loc="left", fontsize=11, weight="bold", pad=17)
+    if ours and peer and math.isfinite(times := ratio(rates[ours], rates[peer])):
+        title += f": {times:.2f}\N{MULTIPLICATION SIGN} the best peer"
+    axes.set_title(title, loc="left", fontsize=10, weight="bold", pad=17)
     subtitle = f"{trial['unit']} at {trial['name']}"
     axes.annotate(subtitle, (0, 1), (0, 4), "axes fraction", "offset points", fontsize=9)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from benchmarks import load
+from benchmarks.processes import cpu_s, signal_all, tree
 from tests.harness import eventually
 
 _SETTLE_S = 20
@@ -47,14 +48,14 @@ class Server:
     def turn(self):
         """Idle servers poll, so each is frozen outside its turns. It first catches up on its
         timers, and afterwards finishes the work that the run left behind."""
-        self._signal(signal.SIGCONT)
+        signal_all(self._processes(), signal.SIGCONT)
         if self.contender.server == "celeriac":
             # Its leases ran out meanwhile, and it is ready once they are renewed.
             eventually(lambda: self.process.api.model(self.workload.name)["ready"])
         self._await_quiet()
         yield
         self._await_quiet()
-        self._signal(signal.SIGSTOP)
+        signal_all(self._processes(), signal.SIGSTOP)
 
     def check_loopback(self):
         for process in self._processes():
@@ -69,21 +70,16 @@ class Server:
     def _processes(self):
         if self.process.popen.poll() is not None:
             raise SystemExit(f"{self.contender.label} has stopped:\n{self.process.log()[-4000:]}")
-        return [psutil.Process(self.process.pid), *self.process.descendants()]
+        return tree(self.process)
 
     def _await_quiet(self):
         for _ in range(int(_SETTLE_S / _SAMPLE_S)):
             processes = self._processes()
-            before_s = _cpu_s(processes)
+            before_s = cpu_s(processes)
             time.sleep(_SAMPLE_S)
-            if _cpu_s(processes) - before_s <= _QUIET_CORES * _SAMPLE_S:
+            if cpu_s(processes) - before_s <= _QUIET_CORES * _SAMPLE_S:
                 return
         print(f"{self.contender.label} is still busy after {_SETTLE_S} s without load.", flush=True)
-
-    def _signal(self, number):
-        for process in self._processes():
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(number)
 
 
 class Engine(Server):
@@ -101,11 +97,3 @@ class Engine(Server):
             load.Reply(number, 0, run["seconds"], 200, json.dumps(output).encode())
             for number, output in enumerate(run["outputs"])
         ]
-
-
-def _cpu_s(processes):
-    total_s = 0.0
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            total_s += sum(process.cpu_times()[:2])
-    return total_s

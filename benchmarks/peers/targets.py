@@ -117,7 +117,7 @@ def _fastest(result, trial, accepts, is_celeriac):
     labels = [
         label
         for label, it in result["contenders"].items()
-        if (it["server"] == "celeriac") == is_celeriac and not it["is_apart"] and accepts(label)
+        if (it["server"] == "celeriac") == is_celeriac and not it["is_unranked"] and accepts(label)
     ]
     return max(labels, key=lambda label: statistics.median(values(trial, label)), default=None)
 

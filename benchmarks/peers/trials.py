@@ -2,22 +2,18 @@
 requests `sent` and `failed`. Its `seed` chooses the requests."""
 
 import itertools
-import json
 import math
 import statistics
-import subprocess
 from dataclasses import dataclass
-from pathlib import Path
 
-from benchmarks import load
+from benchmarks import load, wrk
 
 REQUESTS, TOKENS, ON_TIME = "req/s", "output tokens/s", "on-time answers/s"
-_WRK_SCRIPT = Path(__file__).parent / "wrk.lua"
 _SHED = {408, 429, 503, 504}
 
 
 @dataclass(frozen=True)
-class Crowd:
+class ClosedLoop:
     """Clients share out the workload's requests, timed from the first to the last answer."""
 
     clients: int
@@ -73,8 +69,8 @@ class Overload:
 
 
 @dataclass(frozen=True)
-class Flood:
-    """wrk, for rates at which a Python client would take much of the machine."""
+class Wrk:
+    """A closed loop of one request, sent by wrk."""
 
     connections: int
     seconds: int = 3
@@ -89,11 +85,8 @@ class Flood:
         replies = server.closed_loop(workload.requests, self.connections)
         server.keep_outputs(workload.requests, replies)
         seconds = math.ceil(self.seconds * scale)
-        options = ["-t1", f"-c{self.connections}", f"-d{seconds}s", "-s", _WRK_SCRIPT]
-        url = f"http://127.0.0.1:{server.port}{server.dialect.path}"
-        body = json.dumps(server.dialect.body(workload.request(seed)))
-        printed = subprocess.check_output(["wrk", *options, url, "--", body], text=True)
-        return json.loads(printed.splitlines()[-1])
+        body = server.dialect.body(workload.request(seed))
+        return wrk.run(server.port, server.dialect.path, body, self.connections, seconds)
 
 
 def warm_up(server, workload, clients):

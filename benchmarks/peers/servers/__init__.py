@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -35,5 +34,5 @@ def settings():
 @cache
 def model():
     predict = stock.load(WORKLOADS[settings().workload])
-    print(LOADED, file=sys.__stdout__, flush=True)  # Celery redirects sys.stdout to its logger.
+    os.write(1, f"{LOADED}\n".encode())  # Not print, which Celery redirects to its logger.
     return predict
