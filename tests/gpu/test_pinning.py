@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-visible_gpus = pytest.importorskip("celeriac_workers.worker.machine").visible_gpus  # Needs psutil.
+from celeriac_workers.worker.machine import visible_gpus
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

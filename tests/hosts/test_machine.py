@@ -1,10 +1,13 @@
 """The limits of a machine, and the GPUs that it shows. Its files and nvidia-smi are simulated."""
 
 import os
+from functools import partial
 
 import pytest
+import torch
 
 from celeriac_workers.doctor import host
+from celeriac_workers.runtimes.generation.memory import cache_capacity
 from celeriac_workers.worker import machine
 from celeriac_workers.worker.machine import Gpu
 from celeriac_workers.worker.process import replica_environment
@@ -55,6 +58,17 @@ def test_a_cpu_quota_is_honoured(tmp_path, monkeypatch, own, files, cores):
 )
 def test_a_memory_limit_is_honoured(tmp_path, own, file):
     assert machine.memory_bytes(with_cgroups(tmp_path, own, {file: 2**28})) == 2**28
+
+
+def test_without_a_limit_the_whole_memory_may_be_used(tmp_path):
+    assert machine.memory_bytes(write(tmp_path, {"proc/meminfo": "MemTotal:  1024 kB"})) == 2**20
+
+
+def test_a_generators_cache_heeds_the_memory_limit_of_a_service(tmp_path, monkeypatch):
+    root = with_cgroups(tmp_path, V2, {"system.slice/celeriac.service/memory.max": 2**28})
+    monkeypatch.setattr(machine, "memory_bytes", partial(machine.memory_bytes, root))
+
+    assert cache_capacity(torch.device("cpu")) == 2**26
 
 
 @pytest.mark.parametrize(("chosen", "threads"), [("1", "1"), ("2,1", "2"), ("", "8")])

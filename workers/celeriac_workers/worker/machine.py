@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-import psutil
-
 _GPU_QUERY = ("--query-gpu=uuid,memory.free,mig.mode.current", "--format=csv,noheader,nounits")
 _NVIDIA_SMI_TIMEOUT_S = 4
 
@@ -104,9 +102,14 @@ def cores(root: Path = Path("/")) -> int:
 def memory_bytes(root: Path = Path("/")) -> int:
     names = ("memory.max", "memory.limit_in_bytes")
     limits = [_read(group / name) for group in _cgroups("memory", root) for name in names]
-    return min(
-        [psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())]
-    )
+    return min([_total_memory(root), *(int(limit) for limit in limits if limit.isdecimal())])
+
+
+def _total_memory(root: Path) -> int:
+    # An LXC container shows its own size in this file, and its host's to sysconf.
+    if found := re.search(r"MemTotal:\s+(\d+) kB", _read(root / "proc/meminfo")):
+        return int(found[1]) << 10
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _cgroups(controller: str, root: Path) -> list[Path]:
