@@ -45,7 +45,7 @@ def predict(
     """Run one job, and print its output as JSON. Ctrl-C cancels it."""
     import asyncio
 
-    from celeriac._client.calls import output_of
+    from celeriac._client.calls import job_path, output_of
     from celeriac._client.shared import new_stream
     from celeriac_cli.commands.streaming import print_stream, wait_showing_progress
 
@@ -71,7 +71,7 @@ def predict(
             return await wait_showing_progress(calls, job, timeout_s)
         except asyncio.CancelledError:
             with suppress(CeleriacError):
-                left = await remote.ask(calls, "POST", f"/v1/jobs/{job.id}/cancel")
+                left = await remote.ask(calls, "POST", job_path(job.id) + "/cancel")
                 remote.tell(f"Job {job.id} is {left['status']}.")
             raise
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from celeriac.errors import InvalidInput
-from celeriac_workers.runtimes.base import Annotated
 from celeriac_workers.runtimes.networks.choice import sample_tokens
 from celeriac_workers.runtimes.text.checkpoint import Checkpoint
 from celeriac_workers.runtimes.text.checks import (
@@ -47,10 +46,6 @@ class Prompt:
     @property
     def length(self) -> int:
         return len(self.tokens)
-
-    def with_warnings(self, output: Any) -> Any:
-        """The output as `Predictor.predict` returns it."""
-        return Annotated(output, self.warnings) if self.warnings else output
 
 
 class Reader:

@@ -8,10 +8,10 @@ from sentence_transformers.base.modules import Module, Router
 from sentence_transformers.util import import_from_string
 from torch import nn
 
+from celeriac._runtime_choice import MODULES
 from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.text.checkpoint import check_side_files, read_settings
 
-MODULES = "modules.json"
 RUNTIME_OF = {"SentenceTransformer": "embedding", "CrossEncoder": "rerank"}
 # Other arguments of `from_pretrained` can unpickle a file, or fetch kernels or weights.
 SAFE_MODEL_ARGUMENTS = {"add_pooling_layer", "dtype", "torch_dtype", "trust_remote_code"}

@@ -9,6 +9,7 @@ from typing import Any
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
 
+from celeriac._runtime_choice import MODULES
 from celeriac.errors import ConfigError
 from celeriac_workers.runtimes.base import Setup, is_out_of_memory
 from celeriac_workers.runtimes.text.adapters import MAX_CAUSE_LENGTH, overlaid
@@ -19,7 +20,7 @@ from celeriac_workers.runtimes.text.checkpoint import (
     check_weights,
     dtype_of,
 )
-from celeriac_workers.runtimes.text.sentence_files import MODULES, check_folder
+from celeriac_workers.runtimes.text.sentence_files import check_folder
 
 
 def load_sentence_model(setup: Setup, model_class: Any) -> Any:
