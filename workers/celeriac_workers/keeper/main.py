@@ -63,8 +63,8 @@ async def _keep(settings: Settings, database: Database, files: FileStore | None)
             "Archiving", _ARCHIVE_EVERY_S, lambda redis: Archiver(settings, redis, database).tick
         ),
     ]
+    pause_s = min(_FILES_EVERY_S, settings.retention_s)
     if files:
-        pause_s = min(_FILES_EVERY_S, settings.retention_s)
         duties.append(
             in_thread(
                 "Deleting files",

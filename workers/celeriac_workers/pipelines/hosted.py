@@ -13,8 +13,8 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from celeriac import _tracing as tracing
 from celeriac._cluster import ModelInfo
-from celeriac._cost import Meter
 from celeriac._jobs import Record
+from celeriac._meter import Meter
 from celeriac._queue.consumer import Claimed
 from celeriac._queue.producer import Producer
 from celeriac._queue.settlements import Outcome
@@ -45,7 +45,7 @@ class _HttpOptions(BaseModel):
 
 
 @dataclass
-class _Flight:
+class _HeldRun:
     record: Record
     waiting: Waiting
     task: asyncio.Task[None]
@@ -62,7 +62,7 @@ class HostedPipeline(Hosted):
         on_room: Callable[[], None],
     ) -> None:
         super().__init__(assigned, on_change)
-        self.held: dict[str, _Flight] = {}
+        self.held: dict[str, _HeldRun] = {}
         self._replica_id = replica_id
         self._producer = producer
         self._on_end = on_end
@@ -89,7 +89,7 @@ class HostedPipeline(Hosted):
     def room(self) -> tuple[int, int]:
         """How many runs may start, and how many more of those that other pipelines wait for."""
         free = self.manifest.max_concurrency - len(self.held)
-        # A suspect is claimed into an empty replica, so it can only be the first.
+        # A run suspected of a crash runs alone. Only an empty replica claims one, so it is first.
         is_shared = not (self.held and next(iter(self.held.values())).record.suspect)
         room = max(0, free) if is_shared else 0
         return room, max(0, min(self._waiting_for_pipelines, free + self._waiting_for_pipelines))
@@ -110,19 +110,19 @@ class HostedPipeline(Hosted):
         if tracing.spans:
             context.run(tracing.spans.enter, record.id)
         task = asyncio.create_task(self._run(job, opened, waiting), context=context)
-        self.held[record.id] = _Flight(record, waiting, task)
+        self.held[record.id] = _HeldRun(record, waiting, task)
 
     def drop(self, job_id: str) -> Record | None:
         """Forget a run at once, even if its function ignores being canceled."""
-        flight = self.held.pop(job_id, None)
-        if flight is None:
+        held = self.held.pop(job_id, None)
+        if held is None:
             return None
-        flight.waiting.steps.is_abandoned = True
-        flight.waiting.clock.pause()
-        flight.waiting.steps.folder.remove()
-        if flight.task is not asyncio.current_task():
-            flight.task.cancel()
-        return flight.record
+        held.waiting.steps.is_abandoned = True
+        held.waiting.clock.pause()
+        held.waiting.steps.folder.remove()
+        if held.task is not asyncio.current_task():
+            held.task.cancel()
+        return held.record
 
     async def _run(self, job: Claimed, request: Request, waiting: Waiting) -> None:
         record, steps, input = job.record, waiting.steps, request.input
@@ -142,7 +142,6 @@ class HostedPipeline(Hosted):
                 self._end(request.id, self._failure(request.id, error))
         else:
             self._meter.add_step(1, time.perf_counter() - started)
-            self._meter.add_job(1, None)
             answer, paths = Answer(record.id, output, 1, [*steps.warnings]), Paths(record.id)
             outcome = outcome_of(answer, self.version, paths, record.stock)
             if paths and not steps.is_abandoned:

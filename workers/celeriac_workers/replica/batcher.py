@@ -54,7 +54,7 @@ class Batcher(Engine):
     """Each step is one model call. A call that fails is run again in halves.
 
     A job that fails alone is blamed only once a later call has worked: an input can break its
-    process, as a device-side assert does, and then its innocent neighbours fail too.
+    process, as a device-side assert does, and then the other jobs fail too.
     """
 
     def __init__(self, predictor: Predictor, max_rows: int) -> None:

@@ -20,24 +20,26 @@ _ASK_FOR_CANCELS_EVERY_S = 0.2
 
 
 class _WatchedJob(RunningJob):
-    def __init__(self, job_id: str, folder: Callable[[str], Path], news: threading.Event) -> None:
+    def __init__(
+        self, job_id: str, folder: Callable[[str], Path], has_updates: threading.Event
+    ) -> None:
         super().__init__(job_id)
         self.texts: deque[str] = deque()
         self.latest: deque[Progress] = deque(maxlen=1)
         self.log: LogWriter | None = None
         self._folder_of = folder
-        self._news = news
+        self._has_updates = has_updates
 
     def _folder(self) -> Path:
         return self._folder_of(self.id)
 
     def _on_progress(self, progress: Progress) -> None:
         self.latest.append(progress)
-        self._news.set()
+        self._has_updates.set()
 
     def _on_text(self, text: str) -> None:
         self.texts.append(text)
-        self._news.set()
+        self._has_updates.set()
 
 
 class CallWatcher:
@@ -49,15 +51,15 @@ class CallWatcher:
         self._thread = ThreadPoolExecutor(1, "call-watcher")
         self._watching: Future[list[str]] | None = None
         self._jobs: list[_WatchedJob] = []
-        self._news, self._stopping = threading.Event(), threading.Event()
+        self._has_updates, self._stopping = threading.Event(), threading.Event()
         self._logs_begun = count()
 
     def watch(self, model: str, folder: Callable[[str], Path], ids: list[str]) -> list[RunningJob]:
-        if not all(job_id in self._consumer.running for job_id in ids):  # A check of its health.
+        if not all(job_id in self._consumer.running for job_id in ids):  # A health check.
             return list(map(RunningJob, ids))
-        self._jobs = [_WatchedJob(job_id, folder, self._news) for job_id in ids]
+        self._jobs = [_WatchedJob(job_id, folder, self._has_updates) for job_id in ids]
         self._stopping.clear()
-        self._watching = self._thread.submit(self._keep_in_touch, model)
+        self._watching = self._thread.submit(self._exchange_until_stopped, model)
         return list(self._jobs)
 
     def stop(self) -> list[str]:
@@ -65,20 +67,20 @@ class CallWatcher:
         if self._watching is None:
             return []
         self._stopping.set()
-        self._news.set()
+        self._has_updates.set()
         dropped, self._watching = self._watching.result(), None
-        self._pass_on_news()
+        self._forward_updates()
         self._jobs = []
         return dropped
 
-    def _keep_in_touch(self, model: str) -> list[str]:
+    def _exchange_until_stopped(self, model: str) -> list[str]:
         dropped: list[str] = []
         while not self._stopping.is_set():
-            self._news.wait(_ASK_FOR_CANCELS_EVERY_S)
-            self._news.clear()
+            self._has_updates.wait(_ASK_FOR_CANCELS_EVERY_S)
+            self._has_updates.clear()
             if self._stopping.is_set():
                 break
-            self._pass_on_news()
+            self._forward_updates()
             claim = self._redis.run(self._consumer.exchange(model, 0, 0, is_in_call=True))
             dropped += claim.dropped
             for job in self._jobs:
@@ -86,7 +88,7 @@ class CallWatcher:
             self._stopping.wait(_PAUSE_S)
         return dropped
 
-    def _pass_on_news(self) -> None:
+    def _forward_updates(self) -> None:
         for job in self._jobs:
             text = "".join([job.texts.popleft() for _ in range(len(job.texts))])
             if (claimed := self._consumer.running.get(job.id)) is None:

@@ -21,7 +21,7 @@ from mlflow import pyfunc
 from mlflow.exceptions import MlflowException
 from mlflow.types.schema import DataType
 
-from celeriac_workers.runtimes.mlflow_inputs import NUMBERS, TypedColumns, Unsigned
+from celeriac_workers.runtimes.mlflow_inputs import NUMBERS, NoSignature, TypedColumns
 
 SKLEARN = "mlflow.sklearn"
 BOOSTERS = ("mlflow.xgboost", "mlflow.lightgbm", "mlflow.catboost")
@@ -111,7 +111,7 @@ def _layout(model: Any) -> Layout:
     estimator = model.get_raw_model() if model.loader_module == SKLEARN else None
     if schema is None:
         # An estimator knows its columns, where the server would guess.
-        return Unsigned() if estimator is None else sklearn.layout_for(estimator)
+        return NoSignature() if estimator is None else sklearn.layout_for(estimator)
     if model.metadata.to_dict().get("is_signature_from_type_hint"):
         return Verbatim()  # Such a model takes a list, and checks it against its hints.
     if not schema.is_tensor_spec():

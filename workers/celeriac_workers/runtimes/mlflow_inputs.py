@@ -71,7 +71,7 @@ class TypedColumns(TableLayout):
         return dict(zip(names or self._types, zip(*rows, strict=True), strict=True))
 
 
-class Unsigned(Layout):
+class NoSignature(Layout):
     """Without a signature, objects are the server's `dataframe_records`, and lists its `inputs`."""
 
     def read(self, input: Any) -> Part:

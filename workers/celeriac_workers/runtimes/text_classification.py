@@ -47,7 +47,7 @@ class Classifier(ListPredictor):
 
     def split(self, input: Any, params: Params) -> Split:
         top_k = checked_params(params, PARAMS).get("top_k")
-        return split_input(input, self._read, lambda scores: verdict(scores, self._labels, top_k))
+        return split_input(input, self._read, lambda scores: _output(scores, self._labels, top_k))
 
     def _read(self, input: Any) -> Prompt:
         text = text_of(input, refused=())
@@ -71,7 +71,7 @@ def to_scores(logits: Tensor, problem_type: str | None) -> list[list[float]]:
     return logits.softmax(-1).tolist()
 
 
-def verdict(scores: list[float], labels: dict[int, str], top_k: int | None) -> dict[str, Any]:
+def _output(scores: list[float], labels: dict[int, str], top_k: int | None) -> dict[str, Any]:
     ranked = sorted(range(len(scores)), key=lambda index: -scores[index])
     output: dict[str, Any] = {"label": labels[ranked[0]], "score": scores[ranked[0]]}
     if top_k is not None:

@@ -1,4 +1,4 @@
-"""The thread that speaks for a worker to Redis: it renews leases, registers models and does upkeep.
+"""A worker's thread for Redis: it renews leases, registers models and does upkeep.
 
 It does nothing else, so that no slow call on this machine, as to nvidia-smi, can cost a lease.
 """
@@ -45,17 +45,19 @@ class Renewer(threading.Thread):
         self._signatures: dict[str, Any] = {}
         # What Redis has yet to be told. Only this thread takes from them.
         self._exits: deque[leases.Exit] = deque()
-        self._removals: deque[set[str]] = deque()
+        self._registrations: deque[set[str]] = deque()
+        """Each registers all the models again, and removes those that it names."""
         self._renewals: deque[bool] = deque()
+        """Each says whether to announce the renewal to gateways."""
 
     def register(self, specs: list[ModelSpec]) -> None:
         removed = {spec.name for spec in self._specs} - {spec.name for spec in specs}
         self._specs = specs
-        self._tell(self._removals, removed)
+        self._tell(self._registrations, removed)
 
     def add_signatures(self, signatures: dict[str, Any]) -> None:
         self._signatures = self._signatures | signatures
-        self._tell(self._removals, set())
+        self._tell(self._registrations, set())
 
     def renew_now(self, announce: bool) -> None:
         """With `announce`, gateways read the replicas again at once."""
@@ -97,14 +99,14 @@ class Renewer(threading.Thread):
             for record in await leases.release(redis, self._exits[0]):
                 self._on_failed(record)
             self._exits.popleft()
-        while self._removals:
-            removed = self._removals[0] - {spec.name for spec in self._specs}
+        while self._registrations:
+            removed = self._registrations[0] - {spec.name for spec in self._specs}
             await registry.register(redis, self._specs, removed, self._signatures)
-            self._removals.popleft()
+            self._registrations.popleft()
         if self._renewals or now >= self._next_renewal:
             announcements = [self._renewals.popleft() for _ in range(len(self._renewals))]
             if not await leases.renew(redis, self._replicas(), any(announcements)):
-                self._tell(self._removals, set())
+                self._tell(self._registrations, set())
             self._next_renewal = now + leases.RENEW_EVERY_S
         if now >= self._next_tick:
             has_more = await self._upkeep.tick([spec.name for spec in self._specs])

@@ -40,7 +40,7 @@ def read_request(batch: Batch, spec: ModelSpec, line: Line) -> Request:
         submissions = call.submissions(find_model(call.model, {spec.name: spec}))
     except Exception as error:
         return Request(request_id, line.custom_id, _as_result(error))
-    signed: dict[str, Any] = {
+    from_batch: dict[str, Any] = {
         "priority": "low",
         "in_batch": True,
         "request_id": request_id,
@@ -49,7 +49,9 @@ def read_request(batch: Batch, spec: ModelSpec, line: Line) -> Request:
         "max_queued": batch.max_queued,
         "metadata": {"batch_id": batch.id, "line": line.number},
     }
-    jobs = [(_job_id(batch, line, n), replace(it, **signed)) for n, it in enumerate(submissions)]
+    jobs = [
+        (_job_id(batch, line, n), replace(it, **from_batch)) for n, it in enumerate(submissions)
+    ]
     return Request(request_id, line.custom_id, call, jobs)
 
 

@@ -38,14 +38,14 @@ class Window:
     ) -> None:
         self._producer = producer
         self._archived = archived
-        self._places = asyncio.Semaphore(size)
+        self._room = asyncio.Semaphore(size)
         self._live: set[str] = set()
         self._is_closed = False
         self._retrying = asyncio.Lock()
         self._archiver_is_ready = Coalescer(self._await_archiver)
 
     async def run(self, job_id: str, submission: Submission) -> JobEnd:
-        async with nullcontext() if self._is_closed else self._places:
+        async with nullcontext() if self._is_closed else self._room:
             return await self._run_to_end(job_id, submission)
 
     async def close(self) -> None:
