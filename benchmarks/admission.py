@@ -1,19 +1,24 @@
 """Admission control against its targets: python -m benchmarks.admission [CASE ...]"""
 
+import asyncio
 import json
 import statistics
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.load import closed_loop, open_loop, percentile, post, throughput
-from benchmarks.report import IMAGES, run_cases
-from benchmarks.workloads import FLAN
+from benchmarks.load import Pool, closed_loop, get, open_loop, percentile, post, throughput
+from benchmarks.report import IMAGES, run_cases, spread
+from benchmarks.workloads import FREE_CHAT, FREE_FLAN
 from tests.harness import eventually
 
 SIMULATED = Path(__file__).parent / "models" / "simulated.py"
+_MAX_TOKENS = 128
+_BACKLOG = 128
 
 
 def defaults(report, stack, scale):
@@ -49,12 +54,7 @@ def plan(report, stack, scale):
             f"{p99_s * 1000:.0f} ms",
             p99_s < 0.5 and all_answered,
         )
-        error = advice["p99_s"] / p99_s - 1
-        report.target(
-            "simulated, 40 req/s: the plan's p99 within 20% of the measured",
-            f"{advice['p99_s'] * 1000:.0f} ms, {error:+.0%}",
-            abs(error) <= 0.2,
-        )
+        _judge_plan(report, "simulated, 40 req/s", advice, replies)
 
 
 def overload(report, stack, scale):
@@ -88,32 +88,86 @@ def eta(report, stack, scale):
     with _serving(report, stack, simulated=1) as api:
         capacity = _capacity(api, lambda _: _predict(), 400)
         request = post("/v1/models/simulated/jobs", {"input": "text"})
+        # A burst makes a backlog of three seconds, and arrivals at capacity keep it.
+        phases = [(4 * capacity, 1), (capacity, 15 * scale)]
+        replies = open_loop(api.port, lambda _: request, phases)
+        promised = [reply.json() for reply in replies if reply.sent_s > 1]
+        jobs = [api.ended(job["id"]) for job in promised]
         figure, (axes,) = _figure(1)
-        _judge_etas(report, "simulated", api, lambda _: request, capacity, 15 * scale, axes)
+        _judge_etas(report, "simulated", [job["eta_s"] for job in promised], jobs, axes)
     figure.savefig(IMAGES / "admission-eta.png")
 
 
 def flan(report, stack, scale):
-    def request_for(number, path=FLAN.predict_path, **fields):
-        return post(path, FLAN.request(number) | fields)
+    _generator(report, stack, FREE_FLAN, jobs=round(1000 * scale), seconds=25 * scale)
 
-    request_for(0)
-    FLAN.add_to(stack)
+
+def chat(report, stack, scale):
+    _generator(report, stack, FREE_CHAT, jobs=round(200 * scale), seconds=60 * scale)
+
+
+def _generator(report, stack, workload, jobs, seconds):
+    name, requests = workload.source.partition("/")[2], iter(workload.requests)
+
+    def request(**fields):  # Never the same one twice, whose prompt would be in the cache.
+        return post(workload.predict_path, next(requests) | fields)
+
+    workload.add_to(stack, dtype="int16", params={"max_new_tokens": _MAX_TOKENS})
     figure, (latencies, etas) = _figure(2)
-    with _serving(report, stack, flan=1) as api:
-        capacity = _capacity(api, request_for, 450 * scale)
-        report.figure("flan-t5-small, capacity", f"{capacity:.1f} req/s")
-        seconds, name = 40 * scale, "flan-t5-small, 2x capacity, 2 s deadline"
-        phases = [(2 * capacity, seconds)]
-        replies = open_loop(api.port, lambda n: request_for(n, deadline_s=2), phases)
-        _judge_deadlines(report, name, replies, 2, capacity * seconds, 0.6, 0.95)
-        _draw_latencies(latencies, name, replies, 2, (0, seconds))
+    with _serving(report, stack, **{workload.name: 1}) as api:
+        lone = closed_loop(api.port, lambda _: request(), clients=1, count=30)
+        lone_s = statistics.fmean(reply.latency_s for reply in lone)
+        report.figure(f"{name}, a lone job", f"{lone_s * 1000:.0f} ms")
 
-        def submission(number):
-            return request_for(number, "/v1/models/flan/jobs")
+        steady = _steady_backlog(api, workload, requests, jobs)
+        ends = sorted(job["ended_s"] for job in steady)
+        capacity = statistics.linear_regression(ends[:-32], range(len(ends) - 32)).slope
+        report.figure(f"{name}, capacity", f"{capacity:.1f} req/s")
+        lengths = [job["usage"]["output_tokens"] for job in steady]
+        report.figure(f"{name}, tokens out", spread(lengths, 0))
+        _judge_etas(report, name, [job["promised_s"] for job in steady], steady, etas)
 
-        _judge_etas(report, "flan-t5-small", api, submission, capacity, 15 * scale, etas)
-    figure.savefig(IMAGES / "admission-flan.png")
+        for times in (4, 8):
+            deadline_s = round(times * lone_s, 3)
+            title = f"{name}, 2x capacity, {deadline_s:.2f} s deadline ({times} lone jobs)"
+            replies = open_loop(
+                api.port, lambda _, s=deadline_s: request(deadline_s=s), [(2 * capacity, seconds)]
+            )
+            _judge_deadlines(report, title, replies, deadline_s, capacity * seconds, 0.8, 0.99)
+        _draw_latencies(latencies, f"{name}, 2x capacity", replies, deadline_s, (0, seconds))
+
+        rate = round(capacity / 2, 1)
+        replies = open_loop(api.port, lambda _: request(), [(rate, 1.5 * seconds)])
+        samples = stack.folder / "samples.jsonl"
+        samples.write_text("".join(json.dumps(it["input"]) + "\n" for it in islice(requests, 200)))
+        arguments = ("--rate", rate, "--p99", 600, "--inputs", samples, "--json")
+        run = stack.run("plan", workload.name, *arguments)
+        assert run.returncode == 0, run.stderr
+        _judge_plan(report, f"{name}, {rate} req/s", json.loads(run.stdout), replies)
+    if workload is FREE_FLAN:
+        figure.savefig(IMAGES / "admission-flan.png")
+
+
+def _steady_backlog(api, workload, requests, count):
+    """Each job that ends is replaced. Gives `count` that were queued behind a whole backlog."""
+    submit, clients, taken = f"/v1/models/{workload.name}/jobs", 32 + _BACKLOG, []
+
+    async def run():
+        pool, numbers = Pool(api.port), iter(range(clients + count))
+
+        async def client():
+            for number in numbers:
+                queued = json.loads((await pool.send(post(submit, next(requests))))[1])
+                job = json.loads((await pool.send(get(f"/v1/jobs/{queued['id']}?wait_s=300")))[1])
+                assert job["status"] == "succeeded", job
+                if number >= clients:
+                    taken.append(job | {"promised_s": queued["eta_s"], "ended_s": time.monotonic()})
+
+        await asyncio.gather(*(client() for _ in range(clients)))
+        pool.close()
+
+    asyncio.run(run())
+    return taken
 
 
 def disconnects(report, stack, scale):
@@ -197,15 +251,24 @@ def _judge_deadlines(report, name, replies, deadline_s, possible, of_capacity, o
         report.figure(f"{name}: p99 of a refusal", f"{percentile(refusals, 0.99) * 1000:.0f} ms")
 
 
-def _judge_etas(report, name, api, request_for, capacity, seconds, axes):
-    """A burst makes a backlog of three seconds, and arrivals at capacity keep it."""
-    replies = open_loop(api.port, request_for, [(4 * capacity, 1), (capacity, seconds)])
-    promised = [reply.json() for reply in replies if reply.sent_s > 1]
-    etas = [job["eta_s"] for job in promised]
-    taken = [sum(api.ended(job["id"])["timings"].values()) for job in promised]
-    error = statistics.median(abs(eta_s / s - 1) for eta_s, s in zip(etas, taken, strict=True))
+def _judge_plan(report, name, advice, replies):
+    p99_s = percentile([reply.latency_s for reply in replies], 0.99)
+    error = advice["p99_s"] / p99_s - 1
     report.target(
-        f"{name}, steady backlog: the ETA's median error under 15%", f"{error:.1%}", error < 0.15
+        f"{name}: the plan's p99 within 15% of the measured",
+        f"{advice['p99_s'] * 1000:,.0f} against {p99_s * 1000:,.0f} ms, of {len(replies)} jobs",
+        abs(error) <= 0.15,
+    )
+
+
+def _judge_etas(report, name, etas, jobs, axes):
+    taken = [sum(job["timings"].values()) for job in jobs]
+    errors = [eta_s / s - 1 for eta_s, s in zip(etas, taken, strict=True)]
+    error = statistics.median(map(abs, errors))
+    report.target(
+        f"{name}, steady backlog: the ETA's median error under 8%",
+        f"{error:.1%}, with a bias of {statistics.median(errors):+.1%}",
+        error < 0.08,
     )
     axes.axline((0, 0), slope=1, color="gray", linestyle=":")
     axes.scatter(etas, taken, s=4)
@@ -231,7 +294,7 @@ def _draw_latencies(axes, title, replies, deadline_s, overload_span):
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3, fontsize=8, markerscale=2)
 
 
-CASES = {case.__name__: case for case in (defaults, plan, overload, eta, disconnects, flan)}
+CASES = {case.__name__: case for case in (defaults, plan, overload, eta, disconnects, flan, chat)}
 
 
 if __name__ == "__main__":

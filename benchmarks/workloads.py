@@ -48,6 +48,10 @@ _ASKS = [
     "List the arguments for and against.", "Turn this into a short story.",
     "What questions should a reporter ask next?", "Write a speech for the mayor about this.",
 ]  # fmt: skip
+_QUESTIONS = [
+    "Summarize this.", "Who is affected?", "Give this a headline.", "Why did this happen?",
+    "Is this good news?", "What happens next?",
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -159,6 +163,17 @@ def _chats(_source, rng):
     ]
 
 
+def _free_summaries(_source, rng):
+    return [{"input": "Summarize: " + _news(rng, rng.randint(1, 6))} for _ in range(4000)]
+
+
+def _free_chats(_source, rng):
+    def content():
+        return f"{_news(rng, rng.randint(1, 6))} {rng.choice(_QUESTIONS)}"
+
+    return [{"input": {"messages": [{"role": "user", "content": content()}]}} for _ in range(4000)]
+
+
 def _flowers(_source, rng):
     from sklearn.datasets import load_iris
 
@@ -218,6 +233,9 @@ SST2 = Workload(
 )
 MINILM = Workload("minilm", "embedding", "sentence-transformers/all-MiniLM-L6-v2", _passages)
 CHAT = Workload("chat", "text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct", _chats, ("text",))
+FREE_FLAN = Workload("flan", "seq2seq", FLAN.source, _free_summaries)
+FREE_CHAT = Workload("chat", "text-generation", CHAT.source, _free_chats)
+"""In these two the model ends each answer itself."""
 MARCO = Workload("marco", "rerank", "cross-encoder/ms-marco-MiniLM-L6-v2", _searches)
 IRIS = Workload("iris", "sklearn", str(OUTPUT / "iris" / "model.joblib"), _flowers)
 WORKLOADS = {workload.name: workload for workload in (FLAN, BART, SST2, MINILM, CHAT, IRIS)}

@@ -29,9 +29,9 @@ def describe(job: Live | Ended, cluster: Cluster) -> Job:
         eta_s = progress_eta_s(job.now - record.started_at, record.progress.fraction)
     elif record.started_at and (supply := cluster.running_supply(record.model)):
         size, elapsed_s = record.batch_size or 1, job.now - record.started_at
-        eta_s = running_eta_s(supply, backlog, size, elapsed_s, record.step_limit)
+        eta_s = running_eta_s(supply, backlog, size, elapsed_s, record.demand)
     elif supply := cluster.supply(record.model):
-        eta_s = queued_eta_s(supply, backlog, position, record.step_limit, record.level)
+        eta_s = queued_eta_s(supply, backlog, position, record.demand, record.level)
     return document(record, position=position, eta_s=eta_s)
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from celeriac._canary import canary_problem
 from celeriac._cluster import Cluster
+from celeriac._cost import Demand
 from celeriac._eta import queued_eta_s
 from celeriac._jobs import LEVELS
 from celeriac._queue.metrics import Counters, GatewayLoad, Readings
@@ -42,7 +43,9 @@ def model_status(cluster: Cluster, name: str) -> ModelStatus:
         queued=sum(backlog.queued),
         running=backlog.running,
         oldest_s=backlog.oldest_s,
-        eta_s=round(queued_eta_s(supply, backlog, ahead, spec.step_limit, level=2), 4)
+        eta_s=round(
+            queued_eta_s(supply, backlog, ahead, Demand(step_limit=spec.step_limit), level=2), 4
+        )
         if supply
         else None,
         replicas=[

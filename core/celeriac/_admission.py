@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from celeriac._cluster import ModelSpec
-from celeriac._cost import Cost
+from celeriac._cost import AVERAGE_JOB, Cost, Demand, Price
 from celeriac._eta import Backlog, Supply, batch_start_s, continuous_s, queued_eta_s
 from celeriac.errors import DeadlineUnreachable, QueueFull, Refused
 
@@ -39,14 +39,14 @@ def allowance(
     supply: Supply,
     backlog: Backlog,
     deadline_s: float,
-    step_limit: int | None = None,
+    demand: Demand = AVERAGE_JOB,
     level: int | None = None,
 ) -> Allowance:
     cost = supply.cost
     margin = (_BASE_MARGIN + cost.spread) * (_GENERATOR_MARGIN_SHARE if cost.steps > 1 else 1)
     budget_s = deadline_s / (1 + margin) - cost.gather_s
     if cost.continuous:
-        return _generator_allowance(supply, backlog, budget_s, cost.most_steps(step_limit), level)
+        return _generator_allowance(supply, backlog, budget_s, cost.price(demand), level)
 
     size = _affordable_batch(cost, budget_s)
     wait_s = budget_s - cost.step_s(size)
@@ -59,7 +59,7 @@ def allowance(
 
 
 def _generator_allowance(
-    supply: Supply, backlog: Backlog, budget_s: float, steps: float, level: int | None
+    supply: Supply, backlog: Backlog, budget_s: float, price: Price, level: int | None
 ) -> Allowance:
     cost, slots, running = supply.cost, supply.slots, backlog.running
     # Jobs of like length that start together end together, so places come free in waves.
@@ -70,7 +70,7 @@ def _generator_allowance(
         if others >= slots:
             rest_of_wave = -(others + 1) % slots
             others += round(likeness * rest_of_wave)
-        return continuous_s(supply, others, steps)
+        return continuous_s(supply, others, price, steps=price.lengths[-1])
 
     max_load = _most(time_s, budget_s)
     return Allowance(max_load, is_tight=0 <= max_load < slots - 1)
@@ -101,7 +101,7 @@ def refusal(
     backlog: Backlog,
     position: int,
     deadline_s: float | None,
-    step_limit: int | None = None,
+    demand: Demand = AVERAGE_JOB,
     level: int | None = None,
     is_paused: bool = False,
 ) -> Refused:
@@ -109,7 +109,7 @@ def refusal(
     eta_s, retry_s = None, _RETRY_WITHOUT_ESTIMATE_S
     wait = f"{spec.name} is paused" if is_paused else "No wait can be predicted yet"
     if supply:
-        eta_s = round(queued_eta_s(supply, backlog, position, step_limit, level), 3)
+        eta_s = round(queued_eta_s(supply, backlog, position, demand, level), 3)
         wait = f"The predicted wait is {eta_s:,.3f} s"
         # Come back when the excess has been worked off, or a tenth of a full queue has.
         excess_s = eta_s - deadline_s if deadline_s and limit in _DEADLINE_CAUSES else eta_s / 10

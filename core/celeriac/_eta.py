@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from celeriac._cost import Cost
+from celeriac._cost import AVERAGE_JOB, Cost, Demand, Price
+from celeriac._lengths import median_after
 
 # Of this many jobs that replicas claim, one is low's and one is normal's: see exchange.lua.
 _TURNS = 20
@@ -88,7 +89,7 @@ def queued_eta_s(
     supply: Supply,
     backlog: Backlog,
     position: int,
-    step_limit: int | None = None,
+    demand: Demand = AVERAGE_JOB,
     level: int | None = None,
 ) -> float:
     """The time to the result of a job of priority `level` that waits behind `position` others."""
@@ -96,8 +97,9 @@ def queued_eta_s(
     before = backlog.claimed_before(position, level)
     waiting = max(before + 1, sum(backlog.queued))
     if cost.continuous:
-        steps = cost.expected_steps(step_limit)
-        return continuous_s(supply, before + backlog.running, steps, behind=waiting - before - 1)
+        price, others = cost.price(demand), before + backlog.running
+        steps = median_after(price.lengths)
+        return continuous_s(supply, others, price, steps, behind=waiting - before - 1)
 
     # Its batch takes in those behind it, and is likely to fill as the running ones did.
     batches = before // cost.max_batch
@@ -119,12 +121,15 @@ def running_eta_s(
     backlog: Backlog,
     batch_size: int,
     elapsed_s: float,
-    step_limit: int | None = None,
+    demand: Demand = AVERAGE_JOB,
 ) -> float:
     cost = supply.cost
     if cost.continuous:
-        others = min(max(backlog.running, 1), supply.slots) - 1
-        total = continuous_s(supply, others, cost.expected_steps(step_limit))
+        price, others = cost.price(demand), min(max(backlog.running, 1), supply.slots) - 1
+        # The longer it has run, the longer an answer it is likely to be writing.
+        step_s = max(continuous_s(supply, others, price, 1) - price.join_s, 1e-9)
+        steps = median_after(price.lengths, (elapsed_s - price.join_s) / step_s)
+        total = continuous_s(supply, others, price, steps)
     else:
         total = cost.step_s(batch_size) + (cost.gather_s if batch_size < cost.max_batch else 0)
     return max(0.0, total - elapsed_s)
@@ -145,7 +150,7 @@ def batch_start_s(supply: Supply, backlog: Backlog, batches: int) -> float:
     return free_in_s[replica] + rounds * full_s + supply.rivals_s(rounds + 1)
 
 
-def continuous_s(supply: Supply, others: int, steps: float, behind: int = 0) -> float:
+def continuous_s(supply: Supply, others: int, price: Price, steps: float, behind: int = 0) -> float:
     """The time that a generator takes for a job of `steps`, with `others` running or ahead."""
     cost = supply.cost
     together = min(cost.max_batch, max(1.0, (others + 1 + behind) / supply.replicas))
@@ -153,4 +158,4 @@ def continuous_s(supply: Supply, others: int, steps: float, behind: int = 0) -> 
     pace_s = cost.step_s(together) + cost.join_s * (together - 1) / cost.steps
     waiting_steps = max(0, others + 1 - supply.slots) * cost.steps / supply.slots
     turns = waiting_steps + steps
-    return cost.join_s + turns * pace_s + supply.rivals_s(turns)
+    return price.join_s + turns * pace_s + steps * price.extra_step_s + supply.rivals_s(turns)

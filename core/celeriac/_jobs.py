@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from celeriac._cost import Demand
+
 Status = Literal["queued", "running", "succeeded", "failed", "canceled", "expired"]
 Priority = Literal["high", "normal", "low"]
 
@@ -75,6 +77,8 @@ class Record(msgspec.Struct, omit_defaults=True):
     finished_at: float | None = None
     step_limit: int | None = None
     """The most tokens that a generator may produce for it, if that is known."""
+    params_digest: int = 0
+    """Equal for jobs whose answers are likely to be of like length."""
     caller: str | None = None
     """The name of the API key that it came with."""
     weight: int = 1
@@ -145,6 +149,10 @@ class Record(msgspec.Struct, omit_defaults=True):
     @property
     def deadline_s(self) -> float | None:
         return self.deadline_at and round(self.deadline_at - self.created_at, 6)
+
+    @property
+    def demand(self) -> Demand:
+        return Demand(self.size, self.step_limit, self.params_digest)
 
 
 class Ended(msgspec.Struct):

@@ -1,6 +1,6 @@
 from hypothesis import strategies as st
 
-from celeriac._cost import Cost
+from celeriac._cost import Cost, Demand, Prompt
 from celeriac._eta import Backlog, Batch, Supply
 
 _shared = {
@@ -17,10 +17,11 @@ generator_costs = st.builds(
     join_s=st.floats(0, 0.1),
     steps=st.floats(1, 200),
     steps_sd=st.floats(0, 50),
-    fill=st.floats(0, 1),
+    prompts=st.lists(st.builds(Prompt, st.floats(1, 1e4), st.floats(0, 1)), max_size=3).map(tuple),
+    lengths=st.lists(st.integers(1, 500), max_size=5).map(sorted).map(tuple),
 )
 supplies = st.builds(Supply, batch_costs | generator_costs, st.integers(1, 8))
-step_limits = st.none() | st.integers(1, 500)
+demands = st.builds(Demand, st.none() | st.integers(1, 10**5), st.none() | st.integers(1, 500))
 levels = st.sampled_from([1, 2, 3])
 
 

@@ -1,10 +1,12 @@
 import random
+from statistics import median
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celeriac._cost import Cost, Meter, mean_cost
+from celeriac._cost import Cost, Demand, mean_cost
+from celeriac._meter import Meter
 from celeriac_workers.replica import metered
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.replica.metered import Metered, run_to_end
@@ -15,6 +17,19 @@ from tests.admission.clockwork import Clock, SlowGenerator, SlowPredictor, SlowR
 def clock(monkeypatch):
     monkeypatch.setattr(metered, "time", clock := Clock())
     return clock
+
+
+def lengths_of(cost, limit=None, params=0):
+    return set(cost.price(Demand(None, limit, params)).lengths)
+
+
+def generator_cost(jobs, running=()):
+    """After these jobs, each a `Demand` and the steps that it took."""
+    meter = Meter(True)
+    meter.add_step(1, 0.01)
+    for demand, steps in jobs:
+        meter.add_job(demand, steps)
+    return meter.cost(32, running=running)
 
 
 def feed(meter, sizes, fixed_s, per_job_s):
@@ -128,11 +143,11 @@ def test_a_generator_is_measured_by_the_token_without_its_warm_up(clock, generat
 
     assert cost.continuous
     assert (cost.fixed_s, cost.per_job_s, cost.join_s) == pytest.approx((0.01, 0.001, 0.02), 0.01)
-    assert (cost.steps, cost.fill) == pytest.approx((10, 0.25))
-    assert [cost.expected_steps(limit) for limit in (4, None, 400)] == pytest.approx([4, 10, 100])
+    assert cost.steps == 10
+    assert [lengths_of(cost, limit=limit) for limit in (4, None, 400)] == [{4}, {10}, {10}]
 
 
-@pytest.mark.parametrize(("steps_made", "mean_after"), [(3, 10), (30, 20)])
+@pytest.mark.parametrize(("steps_made", "mean_after"), [(3, 10), (30, 35)])
 def test_a_dropped_job_can_only_raise_the_expected_length(clock, steps_made, mean_after):
     engine = Metered(SlowGenerator(clock), 8)
     run_to_end(engine, requests(1, 10))
@@ -143,3 +158,61 @@ def test_a_dropped_job_can_only_raise_the_expected_length(clock, steps_made, mea
     engine.drop(long[0].id)
 
     assert engine.cost().steps == mean_after
+
+
+def test_jobs_that_were_cut_at_their_limits_do_not_pass_for_short_answers():
+    rng = random.Random(0)
+    wanted = [(rng.choice([8, 1000]), rng.randint(1, 100)) for _ in range(250)]
+
+    cost = generator_cost((Demand(None, limit), min(limit, steps)) for limit, steps in wanted)
+
+    assert median(cost.price(Demand(None, 1000)).lengths) == pytest.approx(50, abs=6)
+    assert cost.steps == pytest.approx(29, abs=3)
+
+
+def test_jobs_that_always_reach_their_limits_are_expected_to():
+    cost = generator_cost((Demand(None, limit), limit) for limit in range(8, 65))
+
+    assert [lengths_of(cost, limit) for limit in (5, 40, 100)] == [{5}, {40}, {100}]
+
+
+def test_long_jobs_count_before_they_have_ended():
+    cost = generator_cost([(Demand(), 5)] * 4, running=[(Demand(), 50)] * 12)
+
+    assert median(cost.lengths) > 50
+
+
+def test_params_that_are_common_have_lengths_of_their_own():
+    kinds = [(1, 3)] * 20 + [(2, 90)] * 20 + [(3, 40)] * 2
+
+    cost = generator_cost((Demand(params_digest=digest), steps) for digest, steps in kinds)
+
+    assert [lengths_of(cost, params=digest) for digest in (1, 2, 3)] == [{3}, {90}, {3, 40, 90}]
+
+
+def test_a_prompt_is_priced_by_those_of_its_size():
+    meter = Meter(True)
+    meter.add_step(1, 0.01)
+    meter.add_job(Demand(), 10)
+    meter.add_join([Demand(100), Demand(100)], 0.02)
+    meter.add_join([Demand(10_000)], 3)
+    cost = meter.cost(32)
+
+    # The last may well be cut short by the model.
+    prices = [cost.price(Demand(size)).join_s for size in (200, 5000, 10**7)]
+    assert prices == pytest.approx([0.02, 1.5, 12])
+
+
+def test_the_meter_tells_the_cost_of_a_steps_tokens_from_that_of_its_jobs():
+    meter, rng = Meter(True), random.Random(0)
+    meter.add_job(Demand(), 10)
+    meter.add_join([Demand(8000)], 1)
+    for _ in range(2000):
+        jobs = rng.randint(1, 32)
+        tokens = jobs * rng.uniform(50, 350)
+        meter.add_step(jobs, 0.01 + 0.001 * jobs + 5e-6 * tokens, tokens)
+    cost = meter.cost(32)
+
+    assert (cost.fixed_s, cost.per_token_s) == pytest.approx((0.01, 5e-6), rel=0.1)
+    lone_s = cost.step_s(1) + cost.price(Demand(8000)).extra_step_s
+    assert lone_s == pytest.approx(0.011 + 5e-6 * 2000, rel=0.1)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from celeriac._admission import allowance, refusal
 from celeriac._cluster import ModelSpec
-from celeriac._cost import Cost
+from celeriac._cost import Cost, Demand
 from celeriac._eta import Backlog, Batch, Supply, queued_eta_s
 from tests.admission.rehearsal import (
     GENERATOR,
@@ -15,7 +15,7 @@ from tests.admission.rehearsal import (
     free_length,
     same_length,
 )
-from tests.admission.strategies import levels, situations, step_limits
+from tests.admission.strategies import demands, levels, situations
 
 SPEC = ModelSpec("m", "python", max_jobs=50, max_bytes=4096)
 CODES = {
@@ -28,23 +28,23 @@ CODES = {
 deadlines = st.floats(0.01, 300)
 
 
-@given(situations(), deadlines, step_limits)
-def test_the_last_job_that_is_allowed_is_predicted_to_be_on_time(situation, deadline_s, limit):
+@given(situations(), deadlines, demands)
+def test_the_last_job_that_is_allowed_is_predicted_to_be_on_time(situation, deadline_s, demand):
     supply, backlog = situation
     backlog = Backlog(batches=backlog.batches if supply.cost.continuous else ())
-    ahead = allowance(supply, backlog, deadline_s, limit).max_load - backlog.running
+    ahead = allowance(supply, backlog, deadline_s, demand).max_load - backlog.running
 
     if ahead >= 0:
         full = Backlog((0, ahead, 0), backlog.batches)
         margin = 0.15 * (0.45 if supply.cost.steps > 1 else 1)
-        assert queued_eta_s(supply, full, ahead, limit) * (1 + margin) <= deadline_s * (1 + 1e-9)
+        assert queued_eta_s(supply, full, ahead, demand) * (1 + margin) <= deadline_s * (1 + 1e-9)
 
 
-@given(situations(), deadlines, deadlines, step_limits, levels)
-def test_a_longer_deadline_is_refused_no_sooner(situation, deadline_s, more_s, limit, level):
-    short = allowance(*situation, deadline_s, limit, level)
+@given(situations(), deadlines, deadlines, demands, levels)
+def test_a_longer_deadline_is_refused_no_sooner(situation, deadline_s, more_s, demand, level):
+    short = allowance(*situation, deadline_s, demand, level)
 
-    assert allowance(*situation, deadline_s + more_s, limit, level).max_load >= short.max_load
+    assert allowance(*situation, deadline_s + more_s, demand, level).max_load >= short.max_load
 
 
 def test_a_deadline_below_the_models_own_time_allows_no_company():
@@ -69,15 +69,15 @@ def test_lows_share_is_kept_out_of_the_allowance():
 
 
 def test_a_generators_job_limits_its_company_only_if_that_could_make_it_late():
-    supply = Supply(replace(GENERATOR, fill=1), 1)
+    supply = Supply(replace(GENERATOR, lengths=(128,)), 1)
 
-    assert allowance(supply, Backlog(), 2, step_limit=64).is_tight
-    assert not allowance(supply, Backlog(), 2, step_limit=8).is_tight
+    assert allowance(supply, Backlog(), 2, demand=Demand(step_limit=64)).is_tight
+    assert not allowance(supply, Backlog(), 2, demand=Demand(step_limit=8)).is_tight
 
 
 def test_a_pipeline_fills_its_concurrency_if_a_run_fits_the_deadline():
     supply = Supply(Cost(2, 0, 100, continuous=True), 1)
-    allowed = [allowance(supply, Backlog(), s, step_limit=96) for s in (2, 2.5, 5)]
+    allowed = [allowance(supply, Backlog(), s, demand=Demand(step_limit=96)) for s in (2, 2.5, 5)]
 
     assert [one.max_load for one in allowed] == [-1, 99, 199]
     assert not any(one.is_tight for one in allowed)

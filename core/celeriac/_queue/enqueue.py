@@ -119,7 +119,7 @@ class Enqueuer:
             if record.deadline_s and (supply := self._cluster().supply(record.model)):
                 backlog = backlogs[record.model]
                 allowed = allowance(
-                    supply, backlog, record.deadline_s, record.step_limit, record.level
+                    supply, backlog, record.deadline_s, record.demand, record.level
                 )
                 request.max_load, request.is_tight = allowed.max_load, allowed.is_tight
 
@@ -142,7 +142,7 @@ class Enqueuer:
             refused.backlog,
             refused.position,
             record.deadline_s,
-            record.step_limit,
+            record.demand,
             record.level,
             self._cluster().is_paused(spec.name),
         )

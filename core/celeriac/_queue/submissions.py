@@ -1,6 +1,7 @@
 """Turns what a caller asks for into what `lua/enqueue.lua` takes. Pure."""
 
 import hashlib
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,8 @@ from celeriac.errors import TooLarge
 _INPUT_BYTES_PER_STEP = 32
 # Start tags are integers, so a step is charged finely enough to be divided by any weight.
 _CHARGE_PER_STEP = 1000
+# A limit is allowed for apart, and a seed changes which answer is drawn but not how long they are.
+_NOT_DIGESTED = {"max_new_tokens", "max_length", "seed"}
 
 
 @dataclass(slots=True)
@@ -80,6 +83,7 @@ def prepare(
         len(payload),
         created_at=round(now, 6),
         step_limit=step_limit(submission.params) or spec.step_limit,
+        params_digest=_params_digest(submission.params) if cost and cost.lengths else 0,
         caller=submission.caller,
         weight=submission.weight,
         webhook=submission.webhook,
@@ -114,8 +118,8 @@ def prepare(
 
 def charge(record: Record, cost: Cost | None) -> int:
     """What a job adds to its key's finish tag: an estimate of its work, over the key's weight."""
-    steps = cost.expected_steps(record.step_limit) if cost else record.step_limit or 1
-    work = steps + record.size / _INPUT_BYTES_PER_STEP
+    lengths = cost.price(record.demand).lengths if cost else (record.step_limit or 1,)
+    work = sum(lengths) / len(lengths) + record.size / _INPUT_BYTES_PER_STEP
     return max(1, round(work * _CHARGE_PER_STEP / record.weight))
 
 
@@ -125,6 +129,11 @@ def by_content(submission: Submission) -> Any:
     if not (digests := {file.id: file.digest for file in submission.files}):
         return input
     return values.with_files(input, lambda id: values.file_reference(digests.get(id) or id))
+
+
+def _params_digest(params: dict[str, Any]) -> int:
+    shaping = {name: value for name, value in params.items() if name not in _NOT_DIGESTED}
+    return zlib.crc32(msgspec.json.encode(shaping, order="sorted")) if shaping else 0
 
 
 def _request_digest(submission: Submission) -> str:

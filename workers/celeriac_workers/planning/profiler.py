@@ -23,7 +23,11 @@ _LONGEST_S = 60.0
 
 
 def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> Profile:
-    requests = (replace(sample, id=f"{sample.id}#{n}") for n, sample in enumerate(cycle(samples)))
+    # Each pass over the samples is another caller's, or their prompts would all be in the cache.
+    requests = (
+        replace(sample, id=f"{sample.id}#{n}", caller=str(n // len(samples)))
+        for n, sample in enumerate(cycle(samples))
+    )
     # The first calls pay for initialisation, and teach a batcher how many rows a job has.
     warm_up = _Timings(engine)
     for _ in range(_MAX_ROUNDS):

@@ -4,11 +4,26 @@ from collections.abc import Iterator
 
 import msgspec
 
-from celeriac._cost import Cost
 from celeriac_workers.planning.advice import Advice, Host, Impossible, Profile, contention
 
 # Beyond this many jobs a second for each replica, the model is not what takes the time.
 _QUEUE_BOUND_RATE = 2000
+
+
+class Measured(msgspec.Struct):
+    """The members of `Cost` that the JSON shows."""
+
+    fixed_s: float
+    per_job_s: float
+    max_batch: int
+    spread: float
+    gather_s: float
+    continuous: bool
+    join_s: float
+    steps: float
+    steps_sd: float
+    fill: float = 0
+    """Always 0. Programs may read it."""
 
 
 class Summary(msgspec.Struct):
@@ -19,7 +34,7 @@ class Summary(msgspec.Struct):
     target_p99_s: float
     device: str
     threads: int
-    cost: Cost
+    cost: Measured
     replicas: int | None = None
     batch_size: int | None = None
     p50_s: float | None = None
@@ -32,7 +47,8 @@ class Summary(msgspec.Struct):
 def summarize(
     model: str, profile: Profile, host: Host, advice: Advice | Impossible, rate: float, p99_s: float
 ) -> Summary:
-    summary = Summary(model, rate, p99_s, host.device, host.threads, profile.cost)
+    cost = msgspec.convert(profile.cost, Measured, from_attributes=True)
+    summary = Summary(model, rate, p99_s, host.device, host.threads, cost)
     if isinstance(advice, Impossible):
         summary.reason = advice.reason
         return summary

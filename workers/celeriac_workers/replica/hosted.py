@@ -151,7 +151,13 @@ class HostedModel(Hosted):
         if self.is_generator:
             writer = self._logs[opened.id] = LogWriter(job, self.version)
             is_urgent = job.record.level == LEVELS["high"] and self._holds_low_jobs()
-            opened = replace(opened, tokens=writer.tokens, is_urgent=is_urgent)
+            opened = replace(
+                opened,
+                tokens=writer.tokens,
+                is_urgent=is_urgent,
+                size=job.record.size,
+                params_digest=job.record.params_digest,
+            )
             self._redis_ahead_s = now - time.monotonic()
         self.held[opened.id] = job.record
         if has_files(job):
@@ -267,7 +273,7 @@ def example_requests(engine: Metered, manifest: Manifest) -> list[Request]:
         values.decode(values.encode(example)) for example in manifest.examples
     ] or engine.examples
     return [
-        Request(f"example {n}", example, dict(manifest.params))
+        Request(f"example {n}", example, dict(manifest.params), size=len(values.encode(example)))
         for n, example in enumerate(examples, 1)
     ]
 

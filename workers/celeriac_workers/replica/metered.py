@@ -4,8 +4,9 @@ import math
 import time
 from collections.abc import Sequence
 
-from celeriac._cost import Cost, Meter
+from celeriac._cost import BYTES_PER_TOKEN, Cost, Demand
 from celeriac._jobs import step_limit
+from celeriac._meter import Meter
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.runtimes.base import Answer, Engine, Failure, Piece, Progress, Request, Result
 
@@ -26,14 +27,17 @@ class Metered(Engine):
         self._is_warm = self._is_urgent_step = False
         self._overhead_s = 0.0
         self._steps = 0
-        self._starting_jobs, self._starting_s = 0, 0.0
-        self._joined: dict[str, tuple[int, int | None]] = {}
+        self._starting: list[Demand] = []
+        self._starting_s = 0.0
+        self._joined: dict[str, tuple[Demand, int]] = {}
+        """Each job, with the count of steps at which it had made none."""
         self._batch_jobs, self._batch_s, self._batch_failed = 0, 0.0, False
 
     def cost(self) -> Cost | None:
         engine = self._engine
         max_batch = engine.max_jobs if isinstance(engine, Batcher) else self._max_batch
-        return self._meter.cost(max_batch, self._gather_s)
+        running = [(demand, self._steps - first) for demand, first in self._joined.values()]
+        return self._meter.cost(max_batch, self._gather_s, running)
 
     def charge(self, seconds: float) -> None:
         """Add the time that claiming and settling took to the next step's.
@@ -57,12 +61,14 @@ class Metered(Engine):
         if not self.continuous:
             self._batch_s += seconds
             return failures
-        self._joined |= {r.id: (self._steps, step_limit(r.params)) for r in requests}
+        for request in requests:
+            demand = Demand(request.size, step_limit(request.params), request.params_digest)
+            self._joined[request.id] = demand, self._steps - len(request.tokens)
         for failure in failures:
             del self._joined[failure.id]
         self._is_urgent_step |= any(request.is_urgent for request in requests)
         if self._is_warm:
-            self._starting_jobs += len(requests)
+            self._starting += [self._joined[r.id][0] for r in requests if r.id in self._joined]
             self._starting_s += seconds
         return failures
 
@@ -89,9 +95,10 @@ class Metered(Engine):
 
     def drop(self, job_id: str) -> None:
         if job_id in self._joined:
-            first_step, limit = self._joined.pop(job_id)
-            self._meter.add_unfinished(self._steps - first_step, limit)
-            self._is_warm |= self._steps > first_step
+            demand, first_step = self._joined.pop(job_id)
+            if self._steps > first_step:
+                self._meter.add_job(demand, self._steps - first_step, has_ended=False)
+                self._is_warm = True
         self._engine.drop(job_id)
 
     def _record_step(self, jobs: int, seconds: float, results: list[Result]) -> None:
@@ -101,16 +108,22 @@ class Metered(Engine):
         if self._is_warm and step_s is not None:
             prompt_s = self._engine.prompt_s
             if not is_urgent:  # The other jobs had no part in such a step.
-                self._meter.add_step(jobs, step_s - prompt_s)
+                self._meter.add_step(jobs, step_s - prompt_s, self._tokens())
             # A prompt may take several steps, so its time is charged once the reading has paused.
             self._starting_s += prompt_s
-            if self._starting_jobs and (results or not prompt_s):
-                self._meter.add_join(self._starting_jobs, self._starting_s)
-                self._starting_jobs, self._starting_s = 0, 0.0
+            if self._starting and (results or not prompt_s):
+                self._meter.add_join(self._starting, self._starting_s)
+                self._starting, self._starting_s = [], 0.0
         for result in results:
-            first_step, limit = self._joined.pop(result.id)
+            demand, first_step = self._joined.pop(result.id)
             if isinstance(result, Answer):
-                self._meter.add_job(self._steps - first_step, limit)
+                self._meter.add_job(demand, self._steps - first_step)
+
+    def _tokens(self) -> float:
+        return sum(
+            (demand.size or 0) / BYTES_PER_TOKEN + self._steps - first_step
+            for demand, first_step in self._joined.values()
+        )
 
     def _record_call(self, seconds: float, results: list[Result]) -> None:
         self._batch_jobs += len(results)

@@ -43,6 +43,9 @@ class Request:
     """For a generator: the tokens of the job's pieces so far, which it continues from."""
     is_urgent: bool = False
     """Its first token matters more than the next of the jobs that are running."""
+    size: int | None = None
+    """The bytes of its input and params. Like `params_digest`, it is only for measuring costs."""
+    params_digest: int = 0
 
 
 @dataclass(frozen=True, slots=True)
