@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
+from celeriac._http_status import STATUS_OF
 from celeriac._jobs import Job
 from celeriac_api import problems
 from celeriac_api.answers import Canceled, Health, JobPage, ModelDetail, ModelList, Status
@@ -76,7 +77,7 @@ def answer(document: type, description: str) -> Json:
 def errors(*codes: str) -> dict[int | str, Json]:
     by_status: dict[int, list[str]] = {}
     for code in (*codes, "unauthorized", "store_unavailable"):
-        by_status.setdefault(problems.STATUS_OF.get(code, 500), []).append(f"`{code}`")
+        by_status.setdefault(STATUS_OF.get(code, 500), []).append(f"`{code}`")
     content = {problems.MEDIA_TYPE: {"schema": _schema(problems.Problem)}}
     return {
         status: {"description": ", ".join(names), "content": content}

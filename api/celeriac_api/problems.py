@@ -11,6 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from celeriac._http_status import COMPATIBLE_STATUS_OF, STATUS_OF
 from celeriac._jobs import Job
 from celeriac._openai import BadField
 from celeriac.errors import CeleriacError, InvalidRequest, Refused, RetryLater
@@ -18,32 +19,7 @@ from celeriac_api.openai import errors as openai_errors
 
 MEDIA_TYPE = "application/problem+json"
 
-STATUS_OF = {
-    "unauthorized": 401,
-    "forbidden": 403,
-    "unknown_model": 404,
-    "unknown_job": 404,
-    "request_timeout": 408,
-    "canceled": 409,
-    "too_large": 413,
-    "invalid_request": 422,
-    "invalid_input": 422,
-    "idempotency_conflict": 422,
-    "queue_full": 429,
-    "deadline_unreachable": 429,
-    "quota_exceeded": 429,
-    "gateway_busy": 429,
-    "store_unavailable": 503,
-    "expired": 504,
-}
-"""Any other code is the model's fault, and a 500."""
-
-_PLAIN_STATUS_OF = STATUS_OF | {
-    "invalid_request": 400,
-    "invalid_input": 400,
-    "not_ready": 503,
-    "load_failed": 503,
-}
+_PLAIN_STATUS_OF = COMPATIBLE_STATUS_OF | {"load_failed": 503}
 _TORCHSERVE_STATUS_OF = _PLAIN_STATUS_OF | dict.fromkeys(
     ("queue_full", "model_error", "model_crashed", "model_timeout"), 503
 )
@@ -107,11 +83,11 @@ def error_response(error: CeleriacError, path: str) -> Response:
     if isinstance(error, Refused):
         members |= {"limit": error.limit, "eta_s": error.eta_s}
     response = _shaped(path, error.code, str(error), **members)
-    response.headers.update(headers_for(error))
+    response.headers.update(_headers_for(error))
     return response
 
 
-def headers_for(error: CeleriacError) -> dict[str, str]:
+def _headers_for(error: CeleriacError) -> dict[str, str]:
     if isinstance(error, RetryLater):
         return {"Retry-After": str(max(1, math.ceil(error.retry_after_s)))}
     return {"WWW-Authenticate": "Bearer"} if error.code == "unauthorized" else {}

@@ -2,27 +2,10 @@
 
 from typing import TypedDict
 
+from celeriac._http_status import COMPATIBLE_STATUS_OF
 from celeriac.errors import CeleriacError, InvalidRequest, UnknownModel
 
-# Any other code is the model's fault, and a 500.
-_STATUS_OF = {
-    "invalid_input": 400,
-    "unauthorized": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "unknown_model": 404,
-    "unknown_job": 404,
-    "request_timeout": 408,
-    "canceled": 409,
-    "too_large": 413,
-    "queue_full": 429,
-    "deadline_unreachable": 429,
-    "quota_exceeded": 429,
-    "gateway_busy": 429,
-    "store_unavailable": 503,
-    "not_ready": 503,
-    "expired": 504,
-}
+_STATUS_OF = COMPATIBLE_STATUS_OF | {"not_found": 404}
 _TYPE_OF = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _OPENAI_CODES = {"unknown_model": "model_not_found", "unauthorized": "invalid_api_key"}
 
