@@ -88,6 +88,11 @@ def test_every_error_has_the_envelope(api, method, path, body, status):
     assert response.json()["error"].keys() == {"message", "type", "param", "code"}
 
 
+@pytest.mark.parametrize("action", ["predict", "jobs", "cancel", "pause", "resume"])
+def test_a_models_own_route_is_not_taken_for_a_hub_id(api, action):
+    assert api.get(f"/v1/models/speaker/{action}").status_code == 405
+
+
 def test_a_failed_job_is_not_tried_again_by_the_client(api):
     with connect("sync", api, max_retries=2) as client:
         with pytest.raises(openai.InternalServerError, match="out of ink") as failed:

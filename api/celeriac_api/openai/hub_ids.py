@@ -11,7 +11,7 @@ from celeriac_api.status import model_detail
 
 class _HubId(StringConvertor):
     # A GET of a model's own routes stays a 405.
-    regex = r"[^/]+/(?!(?:predict|jobs|cancel)$)[^/]+"
+    regex = r"[^/]+/(?!(?:predict|jobs|cancel|pause|resume)$)[^/]+"
 
 
 register_url_convertor("hub_id", _HubId())
