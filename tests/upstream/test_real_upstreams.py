@@ -126,6 +126,14 @@ def test_the_other_routes_know_what_kind_of_model_it_is(api, second):
     assert api.get("/v2/models/vectors").json()["outputs"][0]["name"] == "embedding"
 
 
+def test_torchserve_reads_a_list_from_curl_as_the_upstreams_own_runtime_would(api, second):
+    here, there = (
+        it.post("/predictions/vectors", content='["w5", "w6"]') for it in (api, second.api)
+    )
+
+    assert len(here.json()) == len(there.json()) == 2
+
+
 @pytest.mark.parametrize(("again", "restarts"), [("one two", 0), ("uno two", 1)])
 def test_a_broken_stream_restarts_only_if_its_text_changes(api, scripted, again, restarts):
     scripted.replies.put(stream(text("one"), seen := threading.Event()))

@@ -49,7 +49,7 @@ async def torchserve_predict(request: Request) -> Response:
     if version and (listing.versions or version != _DEFAULT_VERSION):
         listing = (await metadata_of(request, name, version)).listing
 
-    input = await _content(request, await read_body(request), listing.runtime)
+    input = await _content(request, await read_body(request), listing.acts_as)
     params = {key: _param(text) for key, text in request.query_params.items() if key != "wait_s"}
     (output,) = await run(request, listing.name, [Work(input, params)])
     match values.decode(output):
