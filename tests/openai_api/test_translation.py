@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from celeriac._cluster import ModelSpec
 from celeriac._jobs import Ended, JobError, Record
+from celeriac._json_limits import MAX_JSON_CONTAINERS
 from celeriac._manifest import Manifest
 from celeriac._openai import BadField, envelope, find_model, read_call, status_of
 from celeriac._openai.response_events import ResponseEvents
@@ -108,6 +109,13 @@ def test_a_mistake_is_a_400_that_names_its_field(endpoint, fields, param):
 
     assert (status_of(refused.value), envelope(refused.value)["error"]["param"]) == (400, param)
     assert param.partition("[")[0].partition(".")[0] in str(refused.value)
+
+
+def test_a_tool_calls_arguments_may_have_no_more_arrays_than_a_body():
+    arguments = '{"a": [' + "[]," * MAX_JSON_CONTAINERS + "[]]}"
+
+    with pytest.raises(TooLarge):
+        submissions(CHAT, messages=[assistant_calling(arguments)])
 
 
 @pytest.mark.parametrize("input", [[1, 2], [[1, 2], [3]]])

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import msgspec
 
+from celeriac._json_limits import check_structure
 from celeriac._openai.calls import Json, read_field
 from celeriac._openai.errors import BadField, unsupported
+from celeriac.errors import InvalidRequest
 
 Content = str | list[Json]
 
-# The limit on a body's depth doesn't reach the JSON inside its strings.
-_MAX_DEPTH = 64
 _ANY_OBJECT = {"type": "object"}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _TEXT_MEMBER = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -54,11 +54,10 @@ def text_of(content: Content, param: str) -> str:
 def tool_call(id: str, name: str, arguments: str, param: str) -> Json:
     """A chat template takes the arguments as an object, where OpenAI has a string of JSON."""
     try:
+        check_structure(arguments.encode())  # The body's check doesn't look inside its strings.
         decoded = msgspec.json.decode(arguments or "{}", type=Json)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (InvalidRequest, msgspec.DecodeError) as error:
         raise BadField(param, f"'{param}' must hold a JSON object: {error}") from None
-    if _is_deeper(decoded, _MAX_DEPTH):
-        raise BadField(param, f"'{param}' is nested deeper than {_MAX_DEPTH} levels.")
     return {"id": id, "type": "function", "function": {"name": name, "arguments": decoded}}
 
 
@@ -112,10 +111,3 @@ def _type_among(known: Any, value: Json, param: str, remedy: str = "") -> str:
 
 def _member(value: Json, name: str, nested: bool, shape: Any, param: str) -> tuple[Any, Any, str]:
     return (value.get(name), shape, f"{param}.{name}") if nested else (value, shape, param)
-
-
-def _is_deeper(value: Any, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    members = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_is_deeper(member, depth - 1) for member in members)
