@@ -6,7 +6,7 @@ import pytest
 
 from celeriac._jobs import new_job_id
 from celeriac._queue import archive
-from celeriac._queue.files import MAX_OUTPUT_IN_REDIS_BYTES, FileStore
+from celeriac._queue.files import MAX_OUTPUT_IN_REDIS_BYTES, FileStore, _Health
 from celeriac._queue.settlements import Outcome
 from celeriac._settings import load_settings
 from celeriac._sql.database import Database
@@ -92,6 +92,21 @@ async def test_while_the_store_is_broken_new_values_go_through_redis_and_stored_
     assert (stored.record.input_file is not None, waits.status) == (True, "deferred")
     assert runs.input == LARGE_INPUT
     assert bytes((await queue.producer.find(job_id)).output) == LARGE_OUTPUT.output
+
+
+def test_a_replica_logs_an_outage_of_the_store_once(empty_stack, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("celeriac._queue.files._health", _Health())
+
+    @on_a_queue
+    async def claim_during_an_outage(queue):
+        await queue.submit(LARGE_INPUT)
+        (queue.folder / "jobs").rename(queue.folder / "away")
+        (queue.folder / "jobs").touch()
+        await (await queue.replica()).exchange(MODEL, 1, 0)
+
+    claim_during_an_outage(empty_stack, tmp_path)
+
+    assert caplog.text.count("The file store is unavailable") == 1
 
 
 @on_a_queue

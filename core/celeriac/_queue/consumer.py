@@ -85,7 +85,6 @@ class Consumer:
         self._redis = redis
         self._files = files
         self._outage = Outage(log, "Redis")
-        self._files_outage = Outage(log, "The file store")
         self._epoch = 0
         self._sockets_known: dict[Connection, int] = {}
         self._unsettled: deque[tuple[Settlement, bytes, int]] = deque()
@@ -304,14 +303,11 @@ class Consumer:
 
     async def _read_file(self, files: FileStore, owner: str | None, name: str) -> bytes | None:
         try:
-            payload = await self._redis.call_blocking(files.read_whole, owner, name)
+            return await self._redis.call_blocking(files.read_whole, owner, name)
         except FileNotFoundError:
             return b""
-        except StoreUnavailable as error:
-            self._files_outage.begin(error)
+        except StoreUnavailable:  # The store logs its outage.
             return None
-        self._files_outage.end()
-        return payload
 
     def _accept(self, model: str, jobs: list[Claimed], more: bool, other: str) -> Claim:
         for job in jobs:
