@@ -25,8 +25,8 @@ from celeriac_api.routes import docs
 
 log = logging.getLogger(__name__)
 
-_PROBES = ("/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready")
-_OPEN_PATHS = frozenset({*_PROBES, *docs.PATHS, "/openapi.json"})
+PROBES = ("/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready")
+_OPEN_PATHS = frozenset({*PROBES, *docs.PATHS, "/openapi.json"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,11 +98,11 @@ class Keyring:
 
     async def follow(self) -> None:
         """Either source brings a revocation, so neither waits for the other."""
-        await asyncio.gather(_repeat(self._read_database), _repeat(self._agree_with_copy))
+        await asyncio.gather(_repeat(self._read_database), _repeat(self._sync_with_redis))
 
     async def refresh(self) -> None:
         await self._read_database()
-        await self._agree_with_copy()
+        await self._sync_with_redis()
 
     async def _read_database(self) -> None:
         run = asyncio.get_running_loop().run_in_executor
@@ -115,7 +115,7 @@ class Keyring:
         if self._stored:
             self._use(self._stored)
 
-    async def _agree_with_copy(self) -> None:
+    async def _sync_with_redis(self) -> None:
         """Redis's copy stands in for a database that is down, or that has lost its keys."""
         with suppress(StoreUnavailable):
             text = await self._redis.command("GET", keys.API_KEYS)

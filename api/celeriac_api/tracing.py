@@ -11,9 +11,10 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from celeriac._tracing.propagation import context_of
+from celeriac_api.access import PROBES
 from celeriac_api.shortcut import route_of
 
-_POLLED = ("/healthz", "/readyz", "/metrics")
+_POLLED = (*PROBES, "/metrics")
 
 
 class TraceRequests:

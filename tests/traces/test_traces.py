@@ -80,6 +80,15 @@ def test_one_trace_runs_from_the_caller_through_the_wait_to_the_batch(api, colle
     assert 0.1 <= batch.end - batch.start <= process.end - process.start
 
 
+def test_no_protocol_s_probe_is_traced(api, collector):
+    caller = Caller()
+    for path in ("/healthz", "/ping", "/v2/health/live", "/v2/health/ready", "/v1/models"):
+        api.get(path, headers=caller.headers)
+
+    last = collector.span("GET /v1/models", caller.trace)
+    assert [it for it in collector.spans if it.trace == caller.trace] == [last]
+
+
 def test_a_batch_and_its_jobs_link_to_each_other_and_each_wait_is_the_job_s_own(api, collector):
     callers = [Caller(), Caller(), Caller(is_sampled=False)]
     api.post("/v1/models/m/pause").raise_for_status()
