@@ -8,15 +8,7 @@ from starlette.types import ASGIApp
 from celeriac_api import openapi, problems, protocols
 from celeriac_api.access import RequireKey
 from celeriac_api.gateway import Gateway
-from celeriac_api.openai import (
-    batches,
-    files,
-    hub_ids,
-    inference,
-    rerank,
-    responses,
-    transcriptions,
-)
+from celeriac_api.openai import batches, files, hub_ids, inference, responses, transcriptions
 from celeriac_api.routes import docs, events, jobs, models, monitoring, probes, submit, usage
 from celeriac_api.shortcut import Shortcut
 
@@ -38,7 +30,7 @@ def create_app(gateway: Gateway) -> ASGIApp:
     ours = (module.router for module in (submit, jobs, events, models, monitoring, usage, probes))
     for router in (*protocols.ROUTERS, *ours):
         app.include_router(router)
-    for module in (inference, rerank, responses, transcriptions, files, batches, hub_ids):
+    for module in (inference, responses, transcriptions, files, batches, hub_ids):
         app.include_router(module.router)
     app.include_router(docs.router)
     problems.install(app)

@@ -16,3 +16,11 @@ def route(path: str, body: type | None = None, streams: bool = False) -> dict[st
     if streams:
         arguments["responses"][200]["content"][sse.EventStream.media_type] = {"schema": {}}
     return arguments
+
+
+def form_route(path: str, schema: Json) -> dict[str, Any]:
+    """As `route`, for one that takes a form with this schema."""
+    arguments = route(path)
+    content = {"multipart/form-data": {"schema": schema}}
+    arguments["openapi_extra"]["requestBody"] = {"required": True, "content": content}
+    return arguments

@@ -20,7 +20,7 @@ from celeriac_api.access import caller_of
 from celeriac_api.answers import json_response
 from celeriac_api.gateway import gateway_of
 from celeriac_api.multipart import Form
-from celeriac_api.openai.described import route
+from celeriac_api.openai.described import form_route, route
 from celeriac_api.openai.lists import After, list_response
 from celeriac_api.uploads import file_form, file_store, receive
 
@@ -44,14 +44,7 @@ class Expiry(msgspec.Struct):
     seconds: Annotated[int, msgspec.Meta(ge=3600, le=30 * 86400)]
 
 
-def _upload_route() -> Json:
-    arguments = route("/v1/files")
-    content = {"multipart/form-data": {"schema": _FORM_SCHEMA}}
-    arguments["openapi_extra"]["requestBody"] = {"required": True, "content": content}
-    return arguments
-
-
-@router.post(**_upload_route())
+@router.post(**form_route("/v1/files", _FORM_SCHEMA))
 async def upload_file(request: Request) -> Response:
     """Upload a file, for a batch or for the input of jobs."""
     form, retention_s = file_form(request, "file"), gateway_of(request).settings.retention_s

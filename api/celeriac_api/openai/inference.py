@@ -1,4 +1,4 @@
-"""Chat completions, completions and embeddings."""
+"""Chat completions, completions, embeddings and reranking."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -7,6 +7,7 @@ from celeriac._openai.chat import ChatCall
 from celeriac._openai.completions import CompletionCall
 from celeriac._openai.embeddings import EmbeddingCall
 from celeriac._openai.generation import ChoicesCall
+from celeriac._openai.rerank import RerankCall
 from celeriac_api.gateway import gateway_of
 from celeriac_api.openai import running
 from celeriac_api.openai.chunks import chunks
@@ -31,6 +32,14 @@ async def create_completion(request: Request) -> Response:
 async def create_embeddings(request: Request) -> Response:
     """Embed texts."""
     return await _answer(request, await running.read_call(request, EmbeddingCall))
+
+
+@router.post(**route("/v2/rerank", RerankCall))
+@router.post(**route("/v1/rerank", RerankCall))
+@router.post(**route("/rerank", RerankCall))
+async def rerank(request: Request) -> Response:
+    """Rank documents for a query, best first."""
+    return await _answer(request, await running.read_call(request, RerankCall))
 
 
 async def _generate(request: Request, call: ChoicesCall) -> Response:

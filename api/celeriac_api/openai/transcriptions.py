@@ -6,7 +6,7 @@ from fastapi.responses import PlainTextResponse
 from celeriac._openai.calls import Json
 from celeriac._openai.transcriptions import read_form
 from celeriac_api.openai import running
-from celeriac_api.openai.described import route
+from celeriac_api.openai.described import form_route
 from celeriac_api.uploads import file_form, job_input
 
 router = APIRouter(tags=["OpenAI"])
@@ -25,9 +25,7 @@ _FORM_SCHEMA = {
 
 
 def _route() -> Json:
-    arguments = route("/v1/audio/transcriptions")
-    content = {"multipart/form-data": {"schema": _FORM_SCHEMA}}
-    arguments["openapi_extra"]["requestBody"] = {"required": True, "content": content}
+    arguments = form_route("/v1/audio/transcriptions", _FORM_SCHEMA)
     arguments["responses"][200]["content"]["text/plain"] = {"schema": {"type": "string"}}
     return arguments
 
