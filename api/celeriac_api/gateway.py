@@ -45,7 +45,7 @@ class Gateway:
         database = Database(settings.database)
         database.create_if_missing()
         self.history, self.usage = History(database), UsageTable(database)
-        self._read_history = Coalescer[str, Ended | None](
+        self.read_history = Coalescer[str, Ended | None](
             lambda ids: asyncio.to_thread(self.history.get_many, ids)
         )
         self.files, self.batches = Files(database), Batches(database)
@@ -54,7 +54,7 @@ class Gateway:
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         await self.keyring.refresh()
-        async with self.producer.open(self.keyring.follow(), self._check_in()):
+        async with self.producer.open(self.keyring.follow(), self._report_load()):
             yield
 
     async def submit(self, request: Request, submission: Submission, wait_s: float) -> Live | Ended:
@@ -129,7 +129,7 @@ class Gateway:
         ]
 
     async def _visible(self, request: Request, job_id: str, found: Found) -> Live | Ended:
-        found = found or await self._read_history(job_id)
+        found = found or await self.read_history(job_id)
         if found is None or caller_of(request).scope not in (None, found.record.caller):
             raise UnknownJob(job_id)
         return found
@@ -140,7 +140,7 @@ class Gateway:
         with suppress(StoreUnavailable):
             await self.producer.cancel(job_id)
 
-    async def _check_in(self) -> None:
+    async def _report_load(self) -> None:
         """Say how busy this gateway is, and tell a Redis that has lost its data of the models."""
         redis, name = self.producer.redis, f"{socket.gethostname()}:{os.getpid()}"
         while True:

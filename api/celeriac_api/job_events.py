@@ -81,13 +81,13 @@ async def job_events(
                 job, was_queued, queued = log.job, queued, _queued(gateway, log.job)
                 events += [queued] if queued and queued != was_queued else []
                 wait_s = _poll_interval_s(job, queued)
-            is_void = log.voids(after)
-            for start, text in () if is_void else pieces:
-                if is_void := (new := unseen(after, start, text)) is None:
+            must_restart = log.invalidates(after)
+            for start, text in () if must_restart else pieces:
+                if must_restart := (new := unseen(after, start, text)) is None:
                     break
                 if new:
                     events.append(Text(new, after := after.after(new)))
-            if is_void:
+            if must_restart:
                 events.append(Restart(job.record.attempts))
                 after = START
                 log.rewind()
@@ -98,7 +98,7 @@ async def job_events(
                     yield event
                 heartbeat_at = time.monotonic() + HEARTBEAT_S
 
-    ended = job if isinstance(job, Ended) else await asyncio.to_thread(gateway.history.get, job_id)
+    ended = job if isinstance(job, Ended) else await gateway.read_history(job_id)
     if ended is None:
         raise UnknownJob(job_id)
     for event in last_events(await _with_text(gateway, ended), after):

@@ -8,7 +8,7 @@ from celeriac._queue.producer import Producer
 Page = tuple[list[Live], str | None]
 
 _Place = tuple[str, int, float, str]
-"""A model, a priority level, a start tag and a job's id."""
+"""A model, a priority level, a job's score in that queue (see `lua/lib/fair.lua`), and its id."""
 
 
 async def queued(

@@ -23,7 +23,7 @@ from celeriac_api.multipart import Form
 log = logging.getLogger(__name__)
 
 _MAX_FILENAME_LENGTH = 255
-# Until its job has claimed it. From then on it stays for as long as the job needs it.
+# How long a job's file is kept until the job is queued. Then it stays while the job needs it.
 _JOB_INPUT_S = 30.0
 
 _Terms = Callable[[int], tuple[str, float]]

@@ -113,7 +113,7 @@ class Settings(BaseSettings):
 
     @property
     def needs_login(self) -> bool:
-        """Whether others can reach `host`, and nobody has said that they may come in unasked."""
+        """Whether other machines can reach `host`, and `allow_anonymous` is off."""
         try:
             is_loopback = self.host == "localhost" or ip_address(self.host).is_loopback
         except ValueError:

@@ -24,7 +24,7 @@ def is_allowed(address: str, allowed: Sequence[Network]) -> bool:
 
 
 def check_url(url: str, allowed: Sequence[Network]) -> None:
-    """Refuse at the door what the URL alone gives away. A name is judged when it is dialled."""
+    """Refuse a malformed URL or a private address. A host's name is checked at delivery."""
     try:
         parts = urlsplit(url)
         host = parts.hostname if parts.port != 0 else None

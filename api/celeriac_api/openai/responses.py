@@ -122,13 +122,13 @@ async def _first_reading(gateway: Gateway, call: ResponseCall, job: Live | Ended
     """Nothing is sent before the job's first text, so a failure before that can be raised."""
     events = ResponseEvents(call, job.record)
     unsent = events.opening()
-    async with aclosing(job_events(gateway, job)) as happenings:
-        async for happening in happenings:
-            if unsent and isinstance(happening, Done):
-                call.answer([happening.job])
-            if new := _events_of(events, happening):
+    async with aclosing(job_events(gateway, job)) as updates:
+        async for update in updates:
+            if unsent and isinstance(update, Done):
+                call.answer([update.job])
+            if new := _events_of(events, update):
                 new, unsent = unsent + new, []
-            if new or not isinstance(happening, Text):
+            if new or not isinstance(update, Text):
                 yield _frames(new)
 
 
@@ -137,17 +137,17 @@ async def _replay(
 ) -> running.Frames:
     events = ResponseEvents(call, job.record, after)
     yield _frames(events.opening())
-    async with aclosing(job_events(gateway, job, can_reconnect=True)) as happenings:
-        async for happening in happenings:
-            if (new := _events_of(events, happening)) or not isinstance(happening, Text):
+    async with aclosing(job_events(gateway, job, can_reconnect=True)) as updates:
+        async for update in updates:
+            if (new := _events_of(events, update)) or not isinstance(update, Text):
                 yield _frames(new)
-            if isinstance(happening, Done):
+            if isinstance(update, Done):
                 return
     raise NotReady("The gateway is stopping. The response goes on: resume its stream.")
 
 
-def _events_of(events: ResponseEvents, happening: Event) -> list[Json]:
-    match happening:
+def _events_of(events: ResponseEvents, update: Event) -> list[Json]:
+    match update:
         case Text(text):
             return events.on_text(text)
         case Done(job):

@@ -67,7 +67,7 @@ class LogReader:
     def is_at_end(self) -> bool:
         return not (isinstance(self.job, Live) or self._is_behind)
 
-    def voids(self, seen: Position) -> bool:
+    def invalidates(self, seen: Position) -> bool:
         """Whether a reader's text is from an earlier run of a model's own code. Says so once."""
         is_replaced, self._is_replaced = self._is_replaced, False
         is_shorter = self.is_at_end and self._end.length < seen.length

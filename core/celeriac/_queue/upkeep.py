@@ -1,4 +1,4 @@
-"""Duties that fall due with time. Workers and keepers both do them, so neither is needed."""
+"""Periodic duties, such as ending leases and expiring jobs. Any worker or keeper does them."""
 
 import time
 from collections.abc import Sequence

@@ -16,7 +16,9 @@ JOB_INPUT = "job_input"
 # Such a file outlives its job by a little, since a client that lost the answer sends the job again.
 _RESEND_S = 300.0
 
-_IS_READ = files.c.id.in_(select(batches.c.input_file_id).where(batches.c.ended_at.is_(None)))
+_IS_BATCH_INPUT = files.c.id.in_(
+    select(batches.c.input_file_id).where(batches.c.ended_at.is_(None))
+)
 _IS_USED = exists().where(file_uses.c.file_id == files.c.id)
 
 
@@ -65,12 +67,14 @@ class Files:
         """Hides a file at once. Says whether its content may go too, as nothing needs it."""
         with self._database.transaction() as connection:
             connection.execute(update(files).where(files.c.id == file_id).values(expires_at=0))
-            unread = delete(files).where(files.c.id == file_id, ~_IS_READ, ~_IS_USED)
-            return bool(connection.execute(unread).rowcount)
+            unused = delete(files).where(files.c.id == file_id, ~_IS_BATCH_INPUT, ~_IS_USED)
+            return bool(connection.execute(unused).rowcount)
 
     def remove_expired(self) -> list[tuple[str | None, str]]:
         """Gives the owners and ids of the files whose content may go."""
-        expired = delete(files).where(files.c.expires_at <= time.time(), ~_IS_READ, ~_IS_USED)
+        expired = delete(files).where(
+            files.c.expires_at <= time.time(), ~_IS_BATCH_INPUT, ~_IS_USED
+        )
         with self._database.transaction() as connection:
             rows = connection.execute(expired.returning(files.c.caller, files.c.id))
             return [(row.caller, row.id) for row in rows]
@@ -79,12 +83,12 @@ class Files:
         """Keep these files, uploaded or made by jobs, until `release`."""
         rows = [{"file_id": id, "job_id": job_id, "created_at": time.time()} for id in ids]
         until = time.time() + _RESEND_S
-        is_spent = (
+        is_job_input = (
             files.c.id.in_(ids) & (files.c.purpose == JOB_INPUT) & (files.c.expires_at > until)
         )
         with self._database.transaction() as connection:
             connection.execute(insert(file_uses), rows)
-            connection.execute(update(files).where(is_spent).values(expires_at=until))
+            connection.execute(update(files).where(is_job_input).values(expires_at=until))
 
     def is_used(self, file_id: str) -> bool:
         with self._database.transaction() as connection:

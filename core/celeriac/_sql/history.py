@@ -40,11 +40,7 @@ class History:
             connection.execute(insert.on_conflict_do_nothing(), [_row(*pair) for pair in ended])
 
     def get(self, job_id: str) -> Ended | None:
-        with self._database.transaction() as connection:
-            row = connection.execute(
-                select(jobs.c.record, jobs.c.output).where(jobs.c.id == job_id)
-            ).first()
-        return _ended(row) if row else None
+        return self.get_many([job_id])[0]
 
     def get_many(self, ids: Sequence[str]) -> list[Ended | None]:
         query = select(jobs.c.id, jobs.c.record, jobs.c.output).where(jobs.c.id.in_(ids))
@@ -114,13 +110,13 @@ class History:
         )
         while True:
             with self._database.transaction() as connection:
-                doomed = []
+                old_ids = []
                 for row in connection.execute(oldest.limit(_ROWS_PER_DELETE)).all():
                     if excess > 0 or row.finished_at < ended_before:
-                        doomed.append(row.id)
+                        old_ids.append(row.id)
                         excess -= row.size + (row.request_size or 0)
-                connection.execute(delete(jobs).where(jobs.c.id.in_(doomed)))
-            if len(doomed) < _ROWS_PER_DELETE:
+                connection.execute(delete(jobs).where(jobs.c.id.in_(old_ids)))
+            if len(old_ids) < _ROWS_PER_DELETE:
                 return
 
     def _newest(self, before: tuple[float, str] | None, **filters: str | None) -> Select[Any]:

@@ -29,9 +29,9 @@ class Responses:
 
     def delete(self, job_ids: Sequence[str]) -> None:
         for start in range(0, len(job_ids), _IDS_PER_DELETE):
-            doomed = responses.c.job_id.in_(job_ids[start : start + _IDS_PER_DELETE])
+            is_named = responses.c.job_id.in_(job_ids[start : start + _IDS_PER_DELETE])
             with self._database.transaction() as connection:
-                connection.execute(delete(responses).where(doomed))
+                connection.execute(delete(responses).where(is_named))
 
     def outside_history(self) -> list[str]:
         """The ids of their jobs that have not reached the history, or have left it."""
