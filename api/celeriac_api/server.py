@@ -9,7 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from celeriac import _tracing as tracing
-from celeriac._processes import allow_many_connections, calm_collector
+from celeriac._processes import allow_many_connections, collect_garbage_rarely
 from celeriac._queue import registry
 from celeriac._queue.blocking_connection import BlockingConnection
 from celeriac._queue.startup import await_redis
@@ -52,7 +52,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        calm_collector()
+        collect_garbage_rarely()
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_S == 0:

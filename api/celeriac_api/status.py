@@ -32,7 +32,8 @@ def model_status(cluster: Cluster, name: str) -> ModelStatus:
     if name not in cluster.specs:
         raise UnknownModel(name)
     spec, backlog, supply = cluster.specs[name], cluster.backlog(name), cluster.supply(name)
-    ahead = backlog.ahead_of(LEVELS["normal"])
+    level, demand = LEVELS["normal"], Demand(step_limit=spec.step_limit)
+    ahead = backlog.ahead_of(level)
     return ModelStatus(
         name=name,
         runtime=spec.runtime,
@@ -43,11 +44,7 @@ def model_status(cluster: Cluster, name: str) -> ModelStatus:
         queued=sum(backlog.queued),
         running=backlog.running,
         oldest_s=backlog.oldest_s,
-        eta_s=round(
-            queued_eta_s(supply, backlog, ahead, Demand(step_limit=spec.step_limit), level=2), 4
-        )
-        if supply
-        else None,
+        eta_s=round(queued_eta_s(supply, backlog, ahead, demand, level), 4) if supply else None,
         replicas=[
             ReplicaStatus(
                 replica.worker, replica.pid, replica.device, info.state, info.version, info.error

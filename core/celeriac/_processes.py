@@ -29,7 +29,7 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard_limit))
 
 
-def calm_collector() -> None:
+def collect_garbage_rarely() -> None:
     """Once started: full collections over the imported modules would set the tail latency."""
     gc.freeze()
     gc.set_threshold(20_000, 20, 100)

@@ -136,6 +136,22 @@ def test_a_profile_finds_a_generators_cost_and_its_jobs_lengths(clock):
     assert (cost.max_batch, cost.steps, set(found.job_steps)) == (8, 20, {10, 30})
 
 
+def test_a_call_that_only_waits_is_no_step_of_a_profile(clock):
+    class Polling(SlowGenerator):
+        has_decoded = True
+
+        def step(self):
+            self.has_decoded = not self.has_decoded
+            return super().step() if self.has_decoded else []
+
+        def decode_step_s(self, call_s):
+            return call_s if self.has_decoded else None
+
+    cost = profiler.profile(Polling(clock), requests(1, 10), BatchLimits()).cost
+
+    assert (cost.steps, cost.step_s(1)) == pytest.approx((10, 0.011))
+
+
 def test_a_sample_that_fails_is_named(clock):
     with pytest.raises(ConfigError, match="failed on job 0: that is no good"):
         profiler.profile(Batcher(SlowPredictor(clock), 8), requests(1, "bad"), BatchLimits())

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from celeriac._logs import Outage
-from celeriac._processes import calm_collector
+from celeriac._processes import collect_garbage_rarely
 from celeriac._queue.blocking_connection import BlockingConnection
 from celeriac._queue.files import FileStore, UploadStore
 from celeriac._queue.startup import await_redis
@@ -40,7 +40,7 @@ def run_keeper(settings: Settings) -> None:
     database.create_if_missing()
     redis.run(await_redis(redis))
     redis.close()
-    calm_collector()
+    collect_garbage_rarely()
     asyncio.run(_keep(settings, database, FileStore.at(settings.files_url)))
 
 

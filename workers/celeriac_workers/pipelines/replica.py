@@ -6,7 +6,7 @@ import sys
 import uvloop
 
 from celeriac._jobs import Record
-from celeriac._processes import allow_many_connections, calm_collector
+from celeriac._processes import allow_many_connections, collect_garbage_rarely
 from celeriac._queue.async_connection import AsyncConnection
 from celeriac._queue.consumer import Consumer
 from celeriac._queue.files import FileStore
@@ -64,7 +64,7 @@ class PipelineReplica:
         elif self._assignment.preload:
             pipeline.load()
         self._reporter.started()
-        calm_collector()
+        collect_garbage_rarely()
 
         async with self._producer.open(), asyncio.TaskGroup() as tasks:
             helpers = [tasks.create_task(duty) for duty in (self._settle(), self._do_chores())]

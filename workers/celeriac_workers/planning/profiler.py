@@ -117,10 +117,11 @@ class _Timings:
                 left -= len(joining)
             jobs, started = len(engine), time.perf_counter()
             results = engine.step()
-            self.steps.append((jobs, time.perf_counter() - started - engine.prompt_s))
-            self.join_s += engine.prompt_s
+            if (step_s := engine.decode_step_s(time.perf_counter() - started)) is not None:
+                self.steps.append((jobs, step_s - engine.prompt_s))
+                self.join_s += engine.prompt_s
             _check(results)
-            self.job_steps += [len(self.steps) - joined_at.pop(result.id) for result in results]
+            self.job_steps += [max(1, len(self.steps) - joined_at.pop(it.id)) for it in results]
 
 
 def _check(results: Sequence[Result]) -> None:
