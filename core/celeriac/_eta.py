@@ -157,5 +157,7 @@ def continuous_s(supply: Supply, others: int, price: Price, steps: float, behind
     # Each neighbour that ends is replaced, and the newcomer's encoding holds up a step.
     pace_s = cost.step_s(together) + cost.join_s * (together - 1) / cost.steps
     waiting_steps = max(0, others + 1 - supply.slots) * cost.steps / supply.slots
-    turns = waiting_steps + steps
-    return price.join_s + turns * pace_s + steps * price.extra_step_s + supply.rivals_s(turns)
+    # While it waits, the place that it will take turns over too.
+    waiting_s = waiting_steps * (pace_s + cost.join_s / cost.steps)
+    running_s = price.join_s + steps * (pace_s + price.extra_step_s)
+    return waiting_s + running_s + supply.rivals_s(waiting_steps + steps)

@@ -70,11 +70,12 @@ class Meter:
 
     def __init__(self, continuous: bool) -> None:
         self._continuous = continuous
-        memory = 300 if continuous else 12
+        memory = 150 if continuous else 12
         self._by_jobs = _Line(memory, inertia=0.5**2)
         # Against the tokens beyond the usual for so many jobs, so that the two fits are apart.
         self._by_tokens = _Line(memory, inertia=100**2)
-        self._tokens, self._error = _Mean(memory), _Mean(memory)
+        self._jobs_per_step, self._tokens_per_step = _Mean(memory), _Mean(memory)
+        self._error = _Mean(memory)
         self._join_s = _Mean(60)
         self._prompts = defaultdict[int, tuple[_Mean, _Mean]](lambda: (_Mean(30), _Mean(30)))
         self._jobs: deque[_Job] = deque(maxlen=_JOBS_REMEMBERED)
@@ -82,15 +83,16 @@ class Meter:
     def add_step(self, jobs: int, seconds: float, tokens: float = 0) -> None:
         """`tokens` are those that all of the step's jobs attend to."""
         by_jobs, by_tokens = self._by_jobs, self._by_tokens
-        self._tokens.add(tokens / jobs)
-        extra = tokens - jobs * self._tokens.value
+        self._jobs_per_step.add(jobs)
+        self._tokens_per_step.add(tokens)
+        extra = tokens - jobs * self._tokens_per_job()
         extra_s = by_tokens.slope * extra
         if by_jobs.y.count:
             predicted = by_jobs.at(jobs) + extra_s
             self._error.add(min(1.0, abs(seconds - predicted) / max(seconds, predicted, 1e-9)))
             if tokens:
                 by_tokens.add(extra, seconds - by_jobs.at(jobs))
-                by_tokens.slope = min(by_tokens.slope, by_jobs.slope / self._tokens.value)
+                by_tokens.slope = min(by_tokens.slope, by_jobs.slope / self._tokens_per_job())
         by_jobs.add(jobs, max(0.0, seconds - extra_s))
         by_jobs.slope = min(by_jobs.slope, by_jobs.y.value / by_jobs.x.value)
 
@@ -127,12 +129,15 @@ class Meter:
             join_s=self._join_s.value,
             steps=steps,
             steps_sd=math.sqrt(sum((each - steps) ** 2 for each in taken) / len(taken)),
-            tokens=self._tokens.value,
+            tokens=self._tokens_per_job(),
             per_token_s=self._by_tokens.slope,
             prompts=tuple(Prompt(size.value, s.value) for size, s in self._prompts.values()),
             lengths=estimate(job.by_itself() for job in jobs),
             lengths_by_params=_lengths_by_params(jobs),
         )
+
+    def _tokens_per_job(self) -> float:
+        return self._tokens_per_step.value / self._jobs_per_step.value
 
 
 def _lengths_by_params(jobs: list[_Job]) -> dict[int, Lengths]:

@@ -118,9 +118,7 @@ class Enqueuer:
         for record, request, _ in jobs:
             if record.deadline_s and (supply := self._cluster().supply(record.model)):
                 backlog = backlogs[record.model]
-                allowed = allowance(
-                    supply, backlog, record.deadline_s, record.demand, record.level
-                )
+                allowed = allowance(supply, backlog, record.deadline_s, record.demand, record.level)
                 request.max_load, request.is_tight = allowed.max_load, allowed.is_tight
 
     def _error(

@@ -58,7 +58,9 @@ class Replica:
         self._to_ask: list[HostedModel] = []
         self._to_step: list[HostedModel] = []
         self._in_flight: Coroutine[Any, Any, bool] | None = None
-        self._step_s = 0.0
+        self._step_s = self._step_ended_at = 0.0
+        self._generating: HostedModel | None = None
+        """The model of the last step, if it is a generator whose jobs went on from there."""
 
     def run(self) -> None:
         self._preload()
@@ -172,10 +174,14 @@ class Replica:
             self._to_step.append(model)
             return
         only_job, started = next(iter(model.held)) if len(model.held) == 1 else "", time.monotonic()
+        if self._generating and self._generating.engine:
+            self._generating.engine.charge(started - self._step_ended_at)
         self._watchdog.arm(model.manifest.timeout_s, only_job)
         events, ended = model.step()
         self._watchdog.disarm()
-        self._step_s = time.monotonic() - started
+        self._step_ended_at = time.monotonic()
+        self._step_s = self._step_ended_at - started
+        self._generating = model if model.is_generator and model.held else None
         if tracing.spans and not model.is_generator:
             tracing.spans.batch([record for record, _ in ended], self._step_s)
         if dropped := self._watcher.stop():
