@@ -6,7 +6,7 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -107,9 +107,9 @@ def chat(report, stack, scale):
 
 
 def _generator(report, stack, workload, jobs, seconds):
-    name, requests = workload.source.partition("/")[2], iter(workload.requests)
+    name, requests = workload.source.partition("/")[2], cycle(workload.requests)
 
-    def request(**fields):  # Never the same one twice, whose prompt would be in the cache.
+    def request(**fields):  # A new one each time, so that its prompt is not in the cache.
         return post(workload.predict_path, next(requests) | fields)
 
     workload.add_to(stack, dtype="int16", params={"max_new_tokens": _MAX_TOKENS})

@@ -11,6 +11,8 @@ OUTPUT = Path(__file__).parent.parent / ".bench"
 LEAST_COSINE = 0.9999
 """Two embeddings count as equal from here up."""
 
+_FREE_REQUESTS = 20_000
+
 _WHO = [
     "The city council", "A regional water company", "The transport ministry", "A farmers' union",
     "The harbour authority", "A group of local teachers", "The county hospital", "A steel maker",
@@ -164,14 +166,17 @@ def _chats(_source, rng):
 
 
 def _free_summaries(_source, rng):
-    return [{"input": "Summarize: " + _news(rng, rng.randint(1, 6))} for _ in range(4000)]
+    return [{"input": "Summarize: " + _news(rng, rng.randint(1, 6))} for _ in range(_FREE_REQUESTS)]
 
 
 def _free_chats(_source, rng):
     def content():
         return f"{_news(rng, rng.randint(1, 6))} {rng.choice(_QUESTIONS)}"
 
-    return [{"input": {"messages": [{"role": "user", "content": content()}]}} for _ in range(4000)]
+    return [
+        {"input": {"messages": [{"role": "user", "content": content()}]}}
+        for _ in range(_FREE_REQUESTS)
+    ]
 
 
 def _flowers(_source, rng):
