@@ -15,7 +15,8 @@ from sklearn.datasets import load_iris, load_wine
 from sklearn.linear_model import ElasticNet, LogisticRegression
 
 from benchmarks import load
-from benchmarks.report import across_tree, pss_mib, run_cases, spread
+from benchmarks.processes import pss_mib, readings, tree
+from benchmarks.report import run_cases, spread
 from tests.harness import QUIET, eventually
 
 
@@ -50,7 +51,7 @@ def memory(report, stack, _scale):
         errors = sum(status != 200 for status in statuses)
         report.target(f"errors, {count} MLflow models called 20 times each", errors, not errors)
         sizes[count] = pss_mib(serve)
-        maps = across_tree(serve, lambda process: process.memory_maps())
+        maps = readings(tree(serve), lambda process: process.memory_maps())
         has_torch = any("libtorch" in mapping.path for each in maps for mapping in each)
         report.target("a process has loaded torch", has_torch, not has_torch)
         serve.stop(signal.SIGINT)

@@ -11,7 +11,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks import feature_store, load
-from benchmarks.report import pss_mib, run_cases, spread
+from benchmarks.processes import pss_mib
+from benchmarks.report import run_cases, spread
 from tests.examples import add_example, start_feature_store
 
 RATE = 500

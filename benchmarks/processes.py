@@ -18,12 +18,22 @@ def signal_all(processes, number):
             process.send_signal(number)
 
 
-def cpu_s(processes):
-    total_s = 0.0
+def readings(processes, read):
+    """What `read` gives for each that is still there. Redis forks briefly to rewrite its log."""
+    found = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            total_s += sum(process.cpu_times()[:2])
-    return total_s
+            found.append(read(process))
+    return found
+
+
+def cpu_s(processes):
+    return sum(readings(processes, lambda each: sum(each.cpu_times()[:2])))
+
+
+def pss_mib(process):
+    """The memory of a process and all that it started, with shared pages counted once."""
+    return sum(readings(tree(process), lambda each: each.memory_full_info().pss)) / 2**20
 
 
 def rss_mib(pid):

@@ -5,7 +5,6 @@ import platform
 import statistics
 import sys
 import tempfile
-from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -68,17 +67,3 @@ def run_cases(description, cases):
         for name in arguments.cases or cases:
             with tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
                 cases[name](report, stack, arguments.scale)
-
-
-def across_tree(process, read):
-    """What `read` gives for a process and for all that it started."""
-    readings = [read(psutil.Process(process.pid))]
-    for each in process.descendants():
-        with suppress(psutil.NoSuchProcess):  # Redis forks briefly to rewrite its log.
-            readings.append(read(each))
-    return readings
-
-
-def pss_mib(process):
-    """The memory of a process and all that it started, with shared pages counted once."""
-    return sum(across_tree(process, lambda each: each.memory_full_info().pss)) / 2**20
