@@ -1,7 +1,6 @@
 """Turns what a caller asks for into what `lua/enqueue.lua` takes. Pure."""
 
 import hashlib
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +10,12 @@ import msgspec
 from celeriac import _messages as messages
 from celeriac import _values as values
 from celeriac._cluster import ModelSpec
-from celeriac._cost import Cost
+from celeriac._cost import BYTES_PER_TOKEN, Cost
 from celeriac._jobs import LEVELS, JobFile, Priority, Record, step_limit
 from celeriac.errors import TooLarge
 
-# Reading eight tokens of four bytes costs about as much as generating one.
-_INPUT_BYTES_PER_STEP = 32
+# Reading eight tokens costs about as much as generating one.
+_INPUT_BYTES_PER_STEP = 8 * BYTES_PER_TOKEN
 # Start tags are integers, so a step is charged finely enough to be divided by any weight.
 _CHARGE_PER_STEP = 1000
 # A limit is allowed for apart, and a seed changes which answer is drawn but not how long they are.
@@ -133,7 +132,7 @@ def by_content(submission: Submission) -> Any:
 
 def _params_digest(params: dict[str, Any]) -> int:
     shaping = {name: value for name, value in params.items() if name not in _NOT_DIGESTED}
-    return zlib.crc32(msgspec.json.encode(shaping, order="sorted")) if shaping else 0
+    return int(_digest(shaping)[:8], 16) if shaping else 0
 
 
 def _request_digest(submission: Submission) -> str:
