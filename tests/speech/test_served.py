@@ -95,6 +95,16 @@ def test_a_field_that_cannot_be_honoured_is_a_400_that_names_it(transcribe, fiel
     assert [raised.value.param] == list(fields)
 
 
+def test_a_failed_transcription_keeps_its_file_and_a_refused_one_does_not(api, transcribe):
+    with pytest.raises(openai.BadRequestError):
+        transcribe(file=("failed.flac", RECORDING[1]), language="klingon")
+    with pytest.raises(openai.BadRequestError):
+        transcribe(file=("refused.flac", RECORDING[1]), stream=True)
+
+    kept = {file["filename"] for file in api.get("/v1/files").json()["data"]}
+    assert kept & {"failed.flac", "refused.flac"} == {"failed.flac"}
+
+
 def test_a_long_job_shows_progress_shares_the_model_and_can_be_canceled(api, tmp_path):
     write(str(file := tmp_path / "long.wav"), [tones(60)] * 10)
     with Client(api.url) as client:

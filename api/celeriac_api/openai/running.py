@@ -41,11 +41,15 @@ async def submissions_of(request: Request, call: Call) -> list[Submission]:
 
 
 async def run(request: Request, call: Call) -> list[Ended]:
-    """Waits for as long as the caller does."""
     try:
-        return await run_to_end(request, await submissions_of(request, call), MAX_DEADLINE_S)
+        return await run_jobs(request, call)
     except JobFailed as error:
         raise call.error_of(error.code, error.message) from None
+
+
+async def run_jobs(request: Request, call: Call) -> list[Ended]:
+    """Waits for as long as the caller does. A job's error is raised as `JobFailed`."""
+    return await run_to_end(request, await submissions_of(request, call), MAX_DEADLINE_S)
 
 
 def answer(document: Json, job: Live | Ended) -> Response:
