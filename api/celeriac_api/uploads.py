@@ -80,7 +80,8 @@ async def job_input(request: Request, form: Form) -> AsyncIterator[msgspec.Raw]:
     try:
         yield msgspec.Raw(values.encode(values.file_reference(file.id)))
     except CeleriacError as error:
-        if not isinstance(error, StoreUnavailable | JobFailed):  # Then there may be a job.
+        may_have_job = isinstance(error, StoreUnavailable | JobFailed)
+        if not (may_have_job or isinstance(error.__cause__, JobFailed)):
             await discard(request, file.id)
         raise
 

@@ -41,15 +41,12 @@ async def submissions_of(request: Request, call: Call) -> list[Submission]:
 
 
 async def run(request: Request, call: Call) -> list[Ended]:
+    """Waits for as long as the caller does."""
     try:
-        return await run_jobs(request, call)
+        return await run_to_end(request, await submissions_of(request, call), MAX_DEADLINE_S)
     except JobFailed as error:
-        raise call.error_of(error.code, error.message) from None
-
-
-async def run_jobs(request: Request, call: Call) -> list[Ended]:
-    """Waits for as long as the caller does. A job's error is raised as `JobFailed`."""
-    return await run_to_end(request, await submissions_of(request, call), MAX_DEADLINE_S)
+        # The cause tells `job_input` that this 400 has a job, whose file must stay.
+        raise call.error_of(error.code, error.message) from error
 
 
 def answer(document: Json, job: Live | Ended) -> Response:

@@ -5,7 +5,6 @@ from fastapi.responses import PlainTextResponse
 
 from celeriac._openai.calls import Json
 from celeriac._openai.transcriptions import read_form
-from celeriac.errors import JobFailed
 from celeriac_api.openai import running
 from celeriac_api.openai.described import form_route
 from celeriac_api.uploads import file_form, job_input
@@ -35,14 +34,10 @@ def _route() -> Json:
 async def create_transcription(request: Request) -> Response:
     """Transcribe a recording."""
     form = file_form(request, "file")
-    try:
-        async with job_input(request, form) as input:
-            fields = [(name, value) for name in form.fields for value in form.values(name)]
-            call = read_form(fields, input)
-            (job,) = await running.run_jobs(request, call)
-    except JobFailed as error:
-        # Outside the block, which would take a 400 for a refusal and delete the job's file.
-        raise call.error_of(error.code, error.message) from None
+    async with job_input(request, form) as input:
+        fields = [(name, value) for name in form.fields for value in form.values(name)]
+        call = read_form(fields, input)
+        (job,) = await running.run(request, call)
     if call.response_format in ("json", "verbose_json"):
         return running.answer(call.answer([job]), job)
     return PlainTextResponse(call.plain_answer(job), headers=running.request_id(job))
