@@ -7,7 +7,18 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from celeriac_workers.kernels.interface import ACTIVATIONS, Dense, Heads, Norm, Segments
+from celeriac_workers.kernels.interface import (
+    ACTIVATIONS,
+    Attention,
+    Backend,
+    Dense,
+    FeedForward,
+    Heads,
+    Layer,
+    Norm,
+    Places,
+    Segments,
+)
 
 ACTIVATE = {
     "none": lambda it: it,
@@ -113,6 +124,49 @@ def store_case(seed):
     for row, slot in enumerate(slots):
         cache[:, :, slot] = by_head[row, query_heads:].view(2, key_heads, size)
     return arguments, by_head.flatten(1), cache
+
+
+def decoder_case(backend, seed):
+    """Layers, and the input, places and cache of a step through them."""
+    chance = seeded(seed)
+    width, size = chance.choice([12, 33]), chance.choice([6, 16])
+    key_heads, group = chance.choices([1, 3], k=2)
+    queries, has_cross = key_heads * group, seed % 2
+
+    def linear(outputs, inputs, **fused):
+        return backend.linear(Dense(torch.randn(outputs, inputs) / math.sqrt(inputs), **fused))
+
+    def attention(projected, is_causal):
+        project, output = linear(projected * size, width), linear(width, queries * size)
+        rotates = is_causal and chance.random() < 0.5
+        return Attention(project, output, Heads(queries, 0.3, is_causal), rotates)
+
+    layers = [
+        Layer(
+            attention(queries + 2 * key_heads, is_causal=True),
+            FeedForward(linear(70, width, activation="silu", is_gated=True), linear(width, 35)),
+            attention(queries, is_causal=False) if has_cross else None,
+        )
+        for _ in range(3)
+    ]
+    counts = chance.choices([1, 1, 4, 13], k=chance.randint(1, 4))
+    tables = [20 * index + np.arange(count + 5) for index, count in enumerate(counts)]
+    slots = torch.from_numpy(np.concatenate([table[5:] for table in tables]))
+    own = Segments.of(counts, tables, slots.device)
+    cross = Segments.of([len(slots)], [np.arange(80, 89)], slots.device) if has_cross else None
+    places = Places(slots, torch.rand(len(slots), size), own, cross)
+    cache = [torch.randn(2, key_heads, 89, size) for _ in layers]
+    return layers, torch.randn(len(slots), width), places, cache
+
+
+def check_decoder(backend, seed):
+    layers, hidden, places, cache = decoder_case(backend, seed)
+    expected_cache = [it.clone() for it in cache]
+    expected = Backend.decoder(backend, layers)(hidden.clone(), places, expected_cache)
+
+    actual = backend.decoder(layers)(hidden, places, cache)
+
+    torch.testing.assert_close([actual, cache], [expected, expected_cache], rtol=0, atol=0)
 
 
 def check_linear(backend, seed, tolerance):

@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,15 @@ from celeriac_workers.kernels import build, library
 from celeriac_workers.kernels.cpu import CpuBackend
 from celeriac_workers.kernels.interface import Dense, Heads, Norm, Segments
 from celeriac_workers.kernels.portable import TorchBackend
-from tests.kernels.cases import ACTIVATE, check_attention, check_linear, check_store, seeded
+from tests.kernels.cases import (
+    ACTIVATE,
+    check_attention,
+    check_decoder,
+    check_linear,
+    check_store,
+    decoder_case,
+    seeded,
+)
 from tests.runtimes.text_fixtures import one_thread  # noqa: F401
 
 SEEDS = range(60)
@@ -180,6 +189,42 @@ def test_what_would_corrupt_memory_is_refused(name):
             mistake()
 
 
+@pytest.mark.parametrize("int16", [False, True])
+def test_a_decoder_in_one_call_gives_the_bits_of_a_call_for_each_operation(name, int16):
+    for seed in range(20):
+        check_decoder(cpu_backend(name, int16), seed)
+
+
+def test_a_decoder_refuses_what_would_corrupt_memory(name):
+    backend = cpu_backend(name)
+    layers, hidden, places, cache = decoder_case(backend, 1)
+    run, layer = backend.decoder(layers), layers[0]
+    own, cross, dense = layer.attention, layer.cross_attention, layer.feed_forward
+    turning = backend.decoder([replace(layer, attention=replace(own, rotates=True))])
+    beyond = replace(places.cross, slots=places.cross.slots + 1)
+
+    def changed(**members):
+        backend.decoder([replace(layer, **members)])
+
+    mistakes = [
+        lambda: run(hidden[:, 1:].contiguous(), places, cache),
+        lambda: run(hidden, places, cache[1:]),
+        lambda: run(hidden, places, [it[..., 1:] for it in cache]),
+        lambda: run(hidden, places._replace(slots=places.slots[1:]), cache),
+        lambda: run(hidden, places._replace(slots=places.slots + 89), cache),
+        lambda: run(hidden, places._replace(cross=beyond), cache),
+        lambda: turning(hidden, places._replace(rotation=torch.ones(len(hidden), 2)), cache[:1]),
+        lambda: changed(attention=cross),
+        lambda: changed(attention=replace(own, output=dense.expand)),
+        lambda: changed(cross_attention=replace(cross, heads=Heads(18, 1.0))),
+        lambda: changed(feed_forward=replace(dense, contract=own.output)),
+    ]
+    run(hidden, places, cache)
+    for mistake in mistakes:
+        with pytest.raises((ValueError, IndexError), match=r"must|fit"):
+            mistake()
+
+
 SANITIZED = """
 import pathlib, sys, torch
 from celeriac_workers.kernels import cpu_linear, library
@@ -196,11 +241,12 @@ for seed in range(30):
     cases.check_linear(CpuBackend(kernels, name, True), seed, 1e-3)
     cases.check_attention(CpuBackend(kernels, name, False), seed)
     cases.check_store(CpuBackend(kernels, name, False), seed)
+    cases.check_decoder(CpuBackend(kernels, name, seed % 3 == 0), seed)
 print("clean", flush=True)
 
 layer = CpuBackend(kernels, name, False).linear(cases.Dense(torch.ones(64, 64)))
 one_row, outputs = torch.ones(1, 64), torch.ones(2, 64)
-kernels.linear(layer._layer, one_row.data_ptr(), 2, False, outputs.data_ptr())
+kernels.linear(layer.struct, one_row.data_ptr(), 2, False, outputs.data_ptr())
 """
 
 

@@ -1,5 +1,7 @@
 """Models that the engine can't run go through `generate`, and the log says why."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -168,8 +170,10 @@ def test_an_activation_without_a_kernel_still_batches_continuously(tmp_path, cap
 def test_kernels_that_disagree_with_the_stock_model_give_way_to_torch(
     tmp_path, family, caplog, monkeypatch
 ):
-    attend = CpuBackend.attend
-    monkeypatch.setattr(CpuBackend, "attend", lambda *arguments: attend(*arguments) * 1.02)
+    def linear(backend, dense, linear=CpuBackend.linear):
+        return linear(backend, replace(dense, weight=dense.weight * 1.02))
+
+    monkeypatch.setattr(CpuBackend, "linear", linear)
     folder = save_generator(tmp_path, family)
 
     engine = load(folder)

@@ -1,14 +1,30 @@
-"""The operations on the C++ kernels. Shapes are checked here, and indexes by the kernels."""
+"""The operations on the C++ kernels."""
 
+from collections.abc import Sequence
 from ctypes import CDLL
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from celeriac_workers.kernels import library
-from celeriac_workers.kernels.cpu_linear import Arena, PackedLinear, check_matrix, to_int16
-from celeriac_workers.kernels.interface import Backend, Dense, Embedding, Heads, Linear, Segments
+from celeriac_workers.kernels.cpu_arguments import (
+    cache_struct,
+    check_matrix,
+    check_slots,
+    heads_struct,
+    segments_struct,
+)
+from celeriac_workers.kernels.cpu_decoder import CompiledLayers
+from celeriac_workers.kernels.cpu_linear import Arena, PackedLinear, to_int16
+from celeriac_workers.kernels.interface import (
+    Backend,
+    DecoderLayers,
+    Dense,
+    Embedding,
+    Heads,
+    Layer,
+    Linear,
+    Segments,
+)
 
 
 class CpuBackend(Backend):
@@ -33,19 +49,13 @@ class CpuBackend(Backend):
     def store(
         self, projected: Tensor, cache: Tensor, slots: Tensor, rotation: Tensor | None = None
     ) -> None:
-        stored = _keys_and_values(cache)
+        stored = cache_struct(cache)
         (rows, width), size = projected.shape, stored.head_size
         query_heads = max(0, width // size - 2 * stored.heads)
         check_matrix("The projection", projected, rows, (query_heads + 2 * stored.heads) * size)
         if rotation is not None:
             check_matrix("The rotation", rotation, rows, size - size % 2)
-        if not (
-            slots.shape == (rows,)
-            and slots.dtype is torch.int64
-            and slots.is_cpu
-            and slots.is_contiguous()
-        ):
-            raise ValueError(f"The slots must be {rows} contiguous int64 on the CPU.")
+        check_slots(slots, rows)
         angles = None if rotation is None else rotation.data_ptr()
         if not self._kernels.store_in_cache(
             projected.data_ptr(), rows, query_heads, angles, stored, slots.data_ptr()
@@ -53,7 +63,7 @@ class CpuBackend(Backend):
             raise IndexError(f"A slot is outside the cache, which has {stored.slots}.")
 
     def attend(self, projected: Tensor, cache: Tensor, segments: Segments, heads: Heads) -> Tensor:
-        stored = _keys_and_values(cache)
+        stored = cache_struct(cache)
         rows, width = projected.shape
         output_width = heads.queries * stored.head_size
         check_matrix("The projection", projected, rows, max(width, output_width))
@@ -61,42 +71,18 @@ class CpuBackend(Backend):
             raise ValueError(f"{heads.queries} heads can't share {stored.heads} in equal groups.")
         outputs = projected.new_empty(rows, output_width)
         if not self._kernels.attend(
-            _heads(heads),
+            heads_struct(heads),
             projected.data_ptr(),
             rows,
             width,
             stored,
-            _segments(segments),
+            segments_struct(segments),
             outputs.data_ptr(),
         ):
             raise IndexError("The segments don't fit the queries or the cache.")
         return outputs
 
-
-def _keys_and_values(cache: Tensor) -> library.KeysAndValues:
-    halves, heads, slots, size = cache.shape
-    half_stride, head_stride, slot_stride, feature_stride = cache.stride()
-    if (halves, feature_stride, cache.dtype) != (2, 1, torch.float32) or not cache.is_cpu:
-        raise ValueError("The cache must be float32 keys and values on the CPU, features last.")
-    keys = cache.data_ptr()
-    values = keys + half_stride * cache.itemsize
-    return library.KeysAndValues(keys, values, heads, slots, size, head_stride, slot_stride)
-
-
-def _heads(heads: Heads) -> library.Heads:
-    bias, reach = None, 0
-    if heads.bias is not None:
-        bias, reach = heads.bias.data_ptr(), heads.bias.shape[-1] // 2
-        check_matrix("The bias", heads.bias, heads.queries, 2 * reach + 1)
-    if heads.window < 0:
-        raise ValueError("The window can't be negative.")
-    return library.Heads(heads.queries, heads.window, bias, reach, heads.scale, heads.is_causal)
-
-
-def _segments(segments: Segments) -> library.Segments:
-    queries, keys, slots = segments.query_starts, segments.key_starts, segments.slots
-    if not (queries.is_cpu and keys.is_cpu and slots.is_cpu):
-        raise ValueError("The segments must be on the CPU.")
-    return library.Segments(
-        queries.data_ptr(), keys.data_ptr(), slots.data_ptr(), queries.numel() - 1, slots.numel()
-    )
+    def decoder(self, layers: Sequence[Layer]) -> DecoderLayers:
+        if any(layer.attention.normalize_heads for layer in layers):
+            return super().decoder(layers)
+        return CompiledLayers(layers, self._kernels)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from celeriac_workers.kernels import library
+from celeriac_workers.kernels.cpu_arguments import check_matrix
 from celeriac_workers.kernels.interface import ACTIVATIONS, Dense, Linear, Norm
 
 PANEL_VECTORS = 2
@@ -74,20 +75,6 @@ def _scaled(norm: Norm, scales: Tensor) -> Norm:
     return norm._replace(weight=norm.weight * scales, bias=bias)
 
 
-def check_matrix(name: str, tensor: Tensor, *shape: int) -> None:
-    """The kernels see only an address, so anything else would corrupt memory."""
-    if not (
-        tensor.shape == shape
-        and tensor.dtype is torch.float32
-        and tensor.is_cpu
-        and tensor.is_contiguous()
-    ):
-        raise ValueError(
-            f"{name} must be contiguous float32 on the CPU, of the shape {shape}. "
-            f"Got {tensor.dtype} on {tensor.device}, of the shape {tuple(tensor.shape)}."
-        )
-
-
 class PackedLinear(Linear):
     def __init__(self, dense: Dense, kernels: CDLL, arena: Arena, int16: bool) -> None:
         self._run = kernels.linear
@@ -95,42 +82,42 @@ class PackedLinear(Linear):
         self._splits_bytes = int16 and kernels.splits_bytes()
         self._is_gated = dense.is_gated
         self._addressed: list[Tensor] = []
-        rows, self._inputs = dense.weight.shape
+        rows, self.inputs = dense.weight.shape
         if dense.is_gated and rows % 2:
             raise ValueError(f"A gated layer needs an even number of rows, not {rows}.")
-        self._outputs = rows // 2 if dense.is_gated else rows
+        self.outputs = rows // 2 if dense.is_gated else rows
 
         weight, norm_before, self._steps = dense.weight.float(), dense.norm_before, None
         self._scales = balancing_scales(weight, norm_before) if int16 else None
         if norm_before and self._scales is not None:
             weight, norm_before = weight / self._scales, _scaled(norm_before, self._scales)
         if int16:
-            weight, self._steps = to_int16(weight, max_norm(self._inputs))
+            weight, self._steps = to_int16(weight, max_norm(self.inputs))
         self._dtype = weight.dtype
         self._panels = arena.copy_of(self._as_panels(weight))
         bias = torch.zeros(rows) if dense.bias is None else dense.bias
-        self._layer = library.Linear(
+        self.struct = library.Linear(
             panels=self._panels.data_ptr(),
             bias=self._address_by_column(bias, rows),
             steps=None if self._steps is None else self._address_by_column(self._steps, rows),
-            inputs=self._inputs,
-            outputs=self._outputs,
+            inputs=self.inputs,
+            outputs=self.outputs,
             depth=self._panels.shape[1] // self._lanes,
             activation=ACTIVATIONS.index(dense.activation),
-            norm_before=self._norm(norm_before, self._inputs),
-            norm_after=self._norm(dense.norm_after, self._outputs),
-            max_norm=max_norm(self._inputs),
+            norm_before=self._norm(norm_before, self.inputs),
+            norm_after=self._norm(dense.norm_after, self.outputs),
+            max_norm=max_norm(self.inputs),
             is_gated=dense.is_gated,
         )
 
     def __call__(self, inputs: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = inputs.shape[0]
-        check_matrix("The input", inputs, rows, self._inputs)
+        check_matrix("The input", inputs, rows, self.inputs)
         if residual is None:
-            outputs = inputs.new_empty(rows, self._outputs)
+            outputs = inputs.new_empty(rows, self.outputs)
         else:
-            check_matrix("The residual", outputs := residual, rows, self._outputs)
-        self._run(self._layer, inputs.data_ptr(), rows, residual is not None, outputs.data_ptr())
+            check_matrix("The residual", outputs := residual, rows, self.outputs)
+        self._run(self.struct, inputs.data_ptr(), rows, residual is not None, outputs.data_ptr())
         return outputs
 
     def weight_rows(self, indexes: Tensor) -> Tensor:
@@ -139,7 +126,7 @@ class PackedLinear(Linear):
         if self._splits_bytes:
             words = words.view(torch.uint8).view(len(words), -1, 2, self._lanes * WORD_BYTES)
             words = words.flip(2).transpose(2, 3).flatten(1)
-        rows = words.view(self._dtype)[:, : self._inputs]
+        rows = words.view(self._dtype)[:, : self.inputs]
         if self._steps is None:
             return rows.contiguous()
         rows = rows * self._steps[indexes, None]
@@ -149,7 +136,7 @@ class PackedLinear(Linear):
         """Its rows, padded to whole panels. In a gated layer's, each half gives one vector."""
         parts = matrix.unflatten(0, (2 if self._is_gated else 1, -1))
         per_panel = PANEL_VECTORS * self._lanes // len(parts)
-        padded = pad(parts, (0, 0, 0, -self._outputs % per_panel))
+        padded = pad(parts, (0, 0, 0, -self.outputs % per_panel))
         return (
             padded.reshape(len(parts), -1, per_panel, matrix.shape[1]).transpose(0, 1).flatten(0, 2)
         )
@@ -158,7 +145,7 @@ class PackedLinear(Linear):
         """By panel, word and column."""
         # A vector of floats, or a pair of vectors of int16.
         unit = self._lanes * (1 if self._steps is None else WORD_BYTES)
-        padded = pad(self._by_column(weight), (0, -self._inputs % unit)).contiguous()
+        padded = pad(self._by_column(weight), (0, -self.inputs % unit)).contiguous()
         if self._splits_bytes:
             pairs = padded.unflatten(1, (-1, unit))
             padded = torch.stack([(pairs >> 8).byte(), pairs.byte()], 2).flatten(1)

@@ -105,6 +105,47 @@ def indexes(values: Sequence[int] | Slots, device: torch.device) -> Tensor:
     return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(device)
 
 
+@dataclass(frozen=True, slots=True)
+class Attention:
+    project: Linear
+    """Gives queries, keys and values side by side. In cross-attention, only the queries."""
+    output: Linear
+    heads: Heads
+    rotates: bool = False
+    """Whether it has rotary position embeddings."""
+    normalize_heads: Callable[[Tensor], None] | None = None
+    """Works on the projection, in place."""
+
+
+@dataclass(frozen=True, slots=True)
+class FeedForward:
+    expand: Linear
+    contract: Linear
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.contract(self.expand(hidden), hidden)
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    attention: Attention
+    feed_forward: FeedForward
+    cross_attention: Attention | None = None
+
+
+class Places(NamedTuple):
+    """Where a step's tokens stand, which is the same for every layer."""
+
+    slots: Tensor
+    rotation: Tensor | None
+    own: Segments
+    cross: Segments | None
+
+
+DecoderLayers = Callable[[Tensor, Places, Sequence[Tensor]], Tensor]
+"""From the first layer's input, which it may overwrite, and each layer's cache to the output."""
+
+
 class Backend(ABC):
     """`cache` is one layer's, by key or value, head, slot and feature."""
 
@@ -130,3 +171,21 @@ class Backend(ABC):
     @abstractmethod
     def attend(self, projected: Tensor, cache: Tensor, segments: Segments, heads: Heads) -> Tensor:
         """A row of `projected` starts with its queries. Rows in no segment get any values."""
+
+    def decoder(self, layers: Sequence[Layer]) -> DecoderLayers:
+        def run(hidden: Tensor, places: Places, cache: Sequence[Tensor]) -> Tensor:
+            for layer, cached in zip(layers, cache, strict=True):
+                own, cross = layer.attention, layer.cross_attention
+                projected = own.project(hidden)
+                if own.normalize_heads:
+                    own.normalize_heads(projected)
+                rotation = places.rotation if own.rotates else None
+                self.store(projected, cached, places.slots, rotation)
+                hidden = own.output(self.attend(projected, cached, places.own, own.heads), hidden)
+                if cross and places.cross:
+                    mixed = self.attend(cross.project(hidden), cached, places.cross, cross.heads)
+                    hidden = cross.output(mixed, hidden)
+                hidden = layer.feed_forward(hidden)
+            return hidden
+
+        return run

@@ -68,16 +68,35 @@ class Segments(Structure):
     )
 
 
-_CACHE = POINTER(KeysAndValues)
+class Attention(Structure):
+    _fields_ = (
+        ("project", POINTER(Linear)),
+        ("output", POINTER(Linear)),
+        ("heads", Heads),
+        ("rotates", c_bool),
+    )
+
+
+class Layer(Structure):
+    _fields_ = (
+        ("own", Attention),
+        ("cross", Attention),
+        ("expand", POINTER(Linear)),
+        ("contract", POINTER(Linear)),
+    )
+
+
+_CACHE, _SEGMENTS = POINTER(KeysAndValues), POINTER(Segments)
 _SIGNATURES = {
     "is_supported": (c_bool, ()),
     "lanes": (c_int64, ()),
     "splits_bytes": (c_bool, ()),
     "linear": (None, (POINTER(Linear), c_void_p, c_int64, c_bool, c_void_p)),
     "store_in_cache": (c_bool, (c_void_p, c_int64, c_int64, c_void_p, _CACHE, c_void_p)),
-    "attend": (
+    "attend": (c_bool, (POINTER(Heads), c_void_p, c_int64, c_int64, _CACHE, _SEGMENTS, c_void_p)),
+    "decode": (
         c_bool,
-        (POINTER(Heads), c_void_p, c_int64, c_int64, _CACHE, POINTER(Segments), c_void_p),
+        (POINTER(Layer), _CACHE, c_int64, c_void_p, c_int64, c_void_p, c_void_p, *[_SEGMENTS] * 2),
     ),
 }
 

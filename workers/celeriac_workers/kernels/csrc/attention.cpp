@@ -21,8 +21,6 @@ bool is_valid(const Segments& segments, Size rows, bool is_causal, const KeysAnd
 
 }  // namespace
 
-// A row of `queries` starts with a token's queries, head by head. `outputs` is contiguous.
-// Returns false, having done nothing, if the segments don't fit the queries or the cache.
 EXPORT bool attend(const Heads& heads, const float* queries, Size rows, Size query_stride,
                    const KeysAndValues& cache, const Segments& segments, float* outputs) {
   if (!is_valid(segments, rows, heads.is_causal, cache)) return false;

@@ -20,6 +20,11 @@ struct Segments {
   Size count, slot_count;
 };
 
+// A row of `queries` starts with a token's queries, head by head. `outputs` is contiguous.
+// Returns false, having done nothing, if the segments don't fit the queries or the cache.
+EXPORT bool attend(const Heads& heads, const float* queries, Size rows, Size query_stride,
+                   const KeysAndValues& cache, const Segments& segments, float* outputs);
+
 struct Range {
   Size first, end;
 };

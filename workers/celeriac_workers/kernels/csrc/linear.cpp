@@ -1,27 +1,10 @@
-// A linear layer, fused with what surrounds it:
-//
-//   out = norm_after(residual + activation(norm_before(in) · weight + bias))
-//
 // A row's result doesn't depend on the other rows, or on the number of threads.
+#include "linear.h"
+
 #include <unistd.h>
 
-#include "activations.h"
-#include "norm.h"
 #include "quantize.h"
 #include "tile.h"
-
-// Mirrored in library.py. cpu_linear.py lays out the arrays, and pads them to whole panels.
-struct Linear {
-  const Vec* panels;
-  const float* bias;
-  const float* steps;  // The value of one integer step, by column. Null for float32.
-  Size inputs, outputs;
-  Size depth;  // The vectors that one packed row of inputs takes.
-  Activation activation;
-  Norm norm_before, norm_after;
-  float max_norm;  // See quantize.h.
-  bool is_gated;   // A panel's first vector holds gates, and its second what they multiply.
-};
 
 namespace {
 
@@ -143,7 +126,6 @@ void normalize_rows(const Norm& norm, float* matrix, Size rows, Size width) {
 
 }  // namespace
 
-// Both matrices are contiguous. With `adds`, `out` holds the residual.
 EXPORT void linear(const Linear& layer, const float* in, Size rows, bool adds, float* out) {
   const Size most_tiles = divide_up(BLOCK_BYTES, tile_vectors(layer) * sizeof(Vec));
   for (Size blocks_left = divide_up(rows, most_tiles * tile_rows(layer)); rows > 0; blocks_left--) {

@@ -19,9 +19,6 @@ void rotate(float* head, Size head_size, const float* cosines, const float* sine
 
 }  // namespace
 
-// A row of `projected` has a token's queries, keys and values, head by head. Queries and keys are
-// rotated in place. A row of `rotation`, which may be null, has cosines and then as many sines.
-// Returns false, having done nothing, if a slot is outside the cache.
 EXPORT bool store_in_cache(float* projected, Size rows, Size query_heads, const float* rotation,
                            const KeysAndValues& cache, const Size* slots) {
   if (!cache.has_slots(slots, rows)) return false;

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from celeriac_workers.kernels.interface import Backend, Dense, Embedding, Heads
+from celeriac_workers.kernels.interface import Backend, Dense, Embedding, Heads, Layer
 from celeriac_workers.kernels.portable import normalize
-from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of, side_by_side
+from celeriac_workers.runtimes.networks.blocks import Builder, norm_of, side_by_side
 from celeriac_workers.runtimes.networks.decoder import EncoderDecoder
 from celeriac_workers.runtimes.networks.encoder import Encoder
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from celeriac_workers.kernels.interface import Backend, Heads
+from celeriac_workers.kernels.interface import Backend, Heads, Layer
 from celeriac_workers.kernels.portable import normalize
-from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of
+from celeriac_workers.runtimes.networks.blocks import Builder, norm_of
 from celeriac_workers.runtimes.networks.encoder import Embed, Encoder, FirstTokenAttention
 
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta")

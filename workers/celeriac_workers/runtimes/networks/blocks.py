@@ -1,6 +1,6 @@
 """A transformer's layers, from the stock model's modules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,11 @@ from transformers.pytorch_utils import Conv1D
 
 from celeriac_workers.kernels.interface import (
     Activation,
+    Attention,
     Backend,
     Dense,
     Embedding,
+    FeedForward,
     Heads,
     Linear,
     Norm,
@@ -32,34 +34,6 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 class Unsupported(Exception):
     """A faster path can't serve this model. The message says why."""
-
-
-@dataclass(frozen=True, slots=True)
-class Attention:
-    project: Linear
-    """Gives queries, keys and values side by side. In cross-attention, only the queries."""
-    output: Linear
-    heads: Heads
-    rotates: bool = False
-    """Whether it has rotary position embeddings."""
-    normalize_heads: Callable[[Tensor], None] | None = None
-    """Works on the projection, in place."""
-
-
-@dataclass(frozen=True, slots=True)
-class FeedForward:
-    expand: Linear
-    contract: Linear
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.contract(self.expand(hidden), hidden)
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    attention: Attention
-    feed_forward: FeedForward
-    cross_attention: Attention | None = None
 
 
 @dataclass(frozen=True)

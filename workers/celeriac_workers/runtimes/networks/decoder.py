@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from celeriac_workers.kernels.interface import Backend, Linear
-from celeriac_workers.runtimes.networks.blocks import Layer
+from celeriac_workers.kernels.interface import Backend, DecoderLayers, Layer, Linear, Places
 from celeriac_workers.runtimes.networks.step import Step
 
 Forward = Callable[[Step, Sequence[Tensor]], Tensor]
@@ -45,21 +45,13 @@ class Decoder(Network):
         return None
 
     def forward(self, step: Step, cache: Sequence[Tensor]) -> Tensor:
-        store, attend = self.backend.store, self.backend.attend
-        hidden = self.embed(step.tokens, step.positions)
-        rotation = self.rotation(step.positions)
-        for layer, cached in zip(self.layers, cache, strict=True):
-            own, cross = layer.attention, layer.cross_attention
-            projected = own.project(hidden)
-            if own.normalize_heads:
-                own.normalize_heads(projected)
-            store(projected, cached, step.slots, rotation if own.rotates else None)
-            hidden = own.output(attend(projected, cached, step.own, own.heads), hidden)
-            if cross and step.cross:
-                mixed = attend(cross.project(hidden), cached, step.cross, cross.heads)
-                hidden = cross.output(mixed, hidden)
-            hidden = layer.feed_forward(hidden)
+        places = Places(step.slots, self.rotation(step.positions), step.own, step.cross)
+        hidden = self._run_layers(self.embed(step.tokens, step.positions), places, cache)
         return self.head(hidden if step.outputs is None else hidden[step.outputs]).float()
+
+    @cached_property
+    def _run_layers(self) -> DecoderLayers:
+        return self.backend.decoder(self.layers)
 
 
 class EncoderDecoder(Decoder):

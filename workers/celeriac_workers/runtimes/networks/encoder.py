@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from celeriac_workers.kernels.interface import Backend, Heads, Linear, Segments, indexes
-from celeriac_workers.runtimes.networks.blocks import Layer
+from celeriac_workers.kernels.interface import Backend, Heads, Layer, Linear, Segments, indexes
 
 Embed = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 """From tokens, their positions and any token types to the first layer's input."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from celeriac_workers.kernels.interface import Backend, Heads
-from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of
+from celeriac_workers.kernels.interface import Backend, Heads, Layer
+from celeriac_workers.runtimes.networks.blocks import Builder, norm_of
 from celeriac_workers.runtimes.networks.decoder import Decoder
 
 

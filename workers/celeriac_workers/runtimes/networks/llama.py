@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from celeriac_workers.kernels.interface import Backend, Heads
-from celeriac_workers.runtimes.networks.blocks import Builder, Layer, Unsupported, norm_of
+from celeriac_workers.kernels.interface import Backend, Heads, Layer
+from celeriac_workers.runtimes.networks.blocks import Builder, Unsupported, norm_of
 from celeriac_workers.runtimes.networks.decoder import Decoder
 
 

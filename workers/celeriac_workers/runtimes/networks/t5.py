@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from celeriac_workers.kernels.interface import Backend, Heads
-from celeriac_workers.runtimes.networks.blocks import Builder, Layer, norm_of
+from celeriac_workers.kernels.interface import Backend, Heads, Layer
+from celeriac_workers.runtimes.networks.blocks import Builder, norm_of
 from celeriac_workers.runtimes.networks.decoder import EncoderDecoder
 from celeriac_workers.runtimes.networks.encoder import Encoder
 
