@@ -9,10 +9,18 @@ from celeriac._cost import Cost
 from celeriac._manifest import BatchLimits
 from celeriac.errors import ConfigError
 from celeriac_workers.planning import profiler
-from celeriac_workers.planning.advice import Host, Impossible, Profile, advise, contention
-from celeriac_workers.planning.simulation import capacity, finish_times, simulate
+from celeriac_workers.planning.advice import (
+    Host,
+    Impossible,
+    Profile,
+    advise,
+    contention,
+    with_queue,
+)
+from celeriac_workers.planning.simulation import Sample, capacity, finish_times, simulate
 from celeriac_workers.planning.summary import summarize
 from celeriac_workers.replica.batcher import Batcher
+from celeriac_workers.runtimes.base import Request
 from tests.admission.clockwork import Clock, SlowGenerator, SlowPredictor, requests
 from tests.admission.rehearsal import GENERATOR, SIMULATED, Rehearsal, forced_length
 
@@ -25,9 +33,10 @@ def clock(monkeypatch):
     return clock
 
 
-def ends(cost, replicas, arrivals, steps=None):
-    steps = steps or [1] * len(arrivals)
-    return pytest.approx(finish_times(cost, replicas, arrivals, steps, random.Random(0)))
+def ends(cost, replicas, arrivals, steps=None, prompts=None):
+    ones = [1] * len(arrivals)
+    work = [*map(Sample, steps or ones, prompts or ones)]
+    return pytest.approx(finish_times(cost, replicas, arrivals, work, random.Random(0)))
 
 
 def test_a_free_replica_takes_what_waits_up_to_its_batch():
@@ -45,6 +54,20 @@ def test_a_generator_takes_jobs_in_between_steps():
     assert ends(cost, 1, [0, 1.5, 1.6], steps=[10, 2, 1]) == [10.3, 4.2, 5.3]
 
 
+def test_a_long_prompt_holds_up_the_running_jobs_for_longer():
+    cost = Cost(1, 0, 2, continuous=True, join_s=0.1)
+
+    assert ends(cost, 1, [0, 1.5], steps=[10, 2], prompts=[1, 5]) == [10.6, 4.6]
+
+
+def test_the_queue_slows_only_a_generator_that_fills_the_cores():
+    filling, sharing = Profile(GENERATOR, busy_cores=7.8), Profile(GENERATOR, busy_cores=3.9)
+    batcher = Profile(SIMULATED, busy_cores=7.8)
+
+    assert 0.9 < capacity(with_queue(filling, CPU).cost) / capacity(GENERATOR) < 1
+    assert [with_queue(it, CPU) for it in (sharing, batcher)] == [sharing, batcher]
+
+
 @settings(max_examples=15)
 @given(st.floats(0.1, 0.8), st.floats(0.01, 1))
 def test_one_job_at_a_time_waits_as_queueing_theory_says(load, job_s):
@@ -52,7 +75,7 @@ def test_one_job_at_a_time_waits_as_queueing_theory_says(load, job_s):
     for _ in range(10_000):
         arrivals.append(arrivals[-1] + rng.expovariate(load / job_s))
 
-    finished = finish_times(Cost(job_s, 0, 1), 1, arrivals, [1] * len(arrivals), rng)
+    finished = finish_times(Cost(job_s, 0, 1), 1, arrivals, [Sample()] * len(arrivals), rng)
 
     mean_s = (sum(finished) - sum(arrivals)) / len(arrivals)
     assert mean_s == pytest.approx(job_s * (1 + load / (2 * (1 - load))), rel=0.1)
@@ -88,7 +111,7 @@ def test_a_model_that_is_too_slow_alone_is_beyond_any_number_of_replicas():
 
 
 def test_a_generator_is_judged_by_its_longest_jobs():
-    profile = Profile(GENERATOR, job_steps=(10,) * 9 + (270,))
+    profile = Profile(GENERATOR, samples=(Sample(10),) * 9 + (Sample(270),))
 
     assert isinstance(advise(profile, rate=1, p99_s=2), Impossible)
     assert advise(profile, rate=1, p99_s=4).replicas == 1
@@ -127,13 +150,13 @@ def test_a_tabular_models_batch_is_advised_in_rows(clock):
 
 
 def test_a_profile_finds_a_generators_cost_and_its_jobs_lengths(clock):
-    samples = [*requests(1, 10), *requests(1, 30)]
+    samples = [Request("short", 10, {}, size=100), Request("long", 30, {}, size=300)]
 
     found = profiler.profile(SlowGenerator(clock, first_step_s=30), samples, BatchLimits())
 
     cost = found.cost
     assert (cost.fixed_s, cost.per_job_s, cost.join_s) == pytest.approx((0.01, 0.001, 0.02))
-    assert (cost.max_batch, cost.steps, set(found.job_steps)) == (8, 20, {10, 30})
+    assert (cost.max_batch, cost.steps, set(found.samples)) == (8, 20, {(10, 0.5), (30, 1.5)})
 
 
 def test_a_call_that_only_waits_is_no_step_of_a_profile(clock):

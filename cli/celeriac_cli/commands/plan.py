@@ -45,7 +45,7 @@ def plan(
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a model, and work out the replicas and the batch size that a load needs."""
-    from celeriac_workers.planning.advice import Impossible, advise
+    from celeriac_workers.planning.advice import Impossible, advise, with_queue
     from celeriac_workers.planning.measure import measure
     from celeriac_workers.planning.summary import sentences, summarize
 
@@ -62,7 +62,8 @@ def plan(
 
     echo(f"Measuring {entry.name}.", err=True)
     profile, host = measure(entry, repository, samples)
-    advice = advise(profile, rate, p99)
+    served = with_queue(profile, host)
+    advice = advise(served, rate, p99)
     summary = summarize(entry.name, profile, host, advice, rate, p99)
     echo(
         json.dumps(msgspec.to_builtins(summary), indent=2)
@@ -70,7 +71,7 @@ def plan(
         else "\n".join(sentences(summary))
     )
     if plot:
-        draw(plot, entry.name, profile, advice, rate, p99)
+        draw(plot, entry.name, served, advice, rate, p99)
     raise Exit(1 if isinstance(advice, Impossible) else 0)
 
 

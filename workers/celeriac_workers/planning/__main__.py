@@ -25,7 +25,10 @@ def run(order: Order) -> Profile:
     inputs = inputs or {f"example {n}": input for n, input in enumerate(engine.examples, 1)}
     if not inputs:
         raise ConfigError("It has no sample inputs. Add examples to model.yaml, or pass --inputs.")
-    samples = [Request(label, input, dict(manifest.params)) for label, input in inputs.items()]
+    samples = [
+        Request(label, input, dict(manifest.params), size=len(values.encode(input)))
+        for label, input in inputs.items()
+    ]
     return profile(engine, samples, manifest.batch)
 
 

@@ -1,5 +1,6 @@
 """From a model's measured cost to the replicas and the batch size that a load needs. Pure."""
 
+import dataclasses
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -8,11 +9,15 @@ from functools import cache
 from msgspec.structs import replace
 
 from celeriac._cost import Cost
-from celeriac_workers.planning.simulation import Latency, alone, capacity, simulate
+from celeriac_workers.planning.simulation import Latency, Sample, alone, capacity, simulate
 
 MAX_REPLICAS = 1024
 # Kept back from the target, for the gateway and the network, and for an unlucky minute.
 _HEADROOM = 0.1
+# The CPU time of one job on its way through the gateway, Redis and the keeper, and the share of a
+# generator's time that goes in asking Redis for more. Both were measured on an EPYC.
+_QUEUE_JOB_S, _POLLING_SHARE = 0.002, 0.04
+_FULL_SHARE = 0.8
 
 
 @dataclass(frozen=True)
@@ -20,8 +25,7 @@ class Profile:
     """What was measured of one replica."""
 
     cost: Cost
-    job_steps: tuple[int, ...] = (1,)
-    """The steps that each sample took."""
+    samples: tuple[Sample, ...] = (Sample(),)
     rows_per_job: float = 1
     busy_cores: float = 0
     """The CPU time that it uses in a second of work."""
@@ -55,9 +59,21 @@ class Impossible:
     reason: str
 
 
+def with_queue(profile: Profile, host: Host) -> Profile:
+    """Adds the queue's work to that of a generator which fills the cores.
+
+    Its threads wait for each other, so whatever takes a core from one of them stops them all.
+    """
+    cost = profile.cost
+    if not cost.continuous or profile.busy_cores < _FULL_SHARE * host.cores:
+        return profile
+    fixed_s, join_s = cost.fixed_s + _POLLING_SHARE * cost.step_s(1), cost.join_s + _QUEUE_JOB_S
+    return dataclasses.replace(profile, cost=replace(cost, fixed_s=fixed_s, join_s=join_s))
+
+
 def advise(profile: Profile, rate: float, p99_s: float) -> Advice | Impossible:
     """The fewest replicas that meet the target, with the largest batch that lets them."""
-    floor_s = alone(replace(profile.cost, max_batch=1), profile.job_steps).p99_s
+    floor_s = alone(replace(profile.cost, max_batch=1), profile.samples).p99_s
     if floor_s >= p99_s:
         return Impossible(
             f"No number of replicas will do: even with a replica for every job, the p99 is "
@@ -70,7 +86,7 @@ def advise(profile: Profile, rate: float, p99_s: float) -> Advice | Impossible:
     def best(replicas: int) -> Advice | None:
         for size in reversed(batch_sizes(profile.cost.max_batch)):
             cost = replace(profile.cost, max_batch=size)
-            latency = simulate(cost, replicas, rate, profile.job_steps)
+            latency = simulate(cost, replicas, rate, profile.samples)
             if latency and latency.p99_s <= goal_s:
                 return Advice(replicas, cost, latency)
         return None

@@ -40,7 +40,7 @@ def draw(
         points = {
             at: latency.p99_s
             for at in sorted([rate, *rates])
-            if (latency := simulate(cost, replicas, at, profile.job_steps))
+            if (latency := simulate(cost, replicas, at, profile.samples))
         }
         lowest_s = max(lowest_s, min(points.values()))
         label = f"{replicas} replica{'s' * (replicas > 1)}{' (advised)' * (replicas == advised)}"

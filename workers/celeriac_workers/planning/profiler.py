@@ -11,6 +11,7 @@ from celeriac._cost import Cost
 from celeriac._manifest import BatchLimits
 from celeriac.errors import ConfigError
 from celeriac_workers.planning.advice import Profile, batch_sizes
+from celeriac_workers.planning.simulation import Sample
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.replica.outcomes import describe
 from celeriac_workers.runtimes.base import Engine, Failure, Request, Result
@@ -38,9 +39,8 @@ def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> 
 
     timings, max_batch = _Timings(engine), engine.room()
     started, cpu_started = time.perf_counter(), time.process_time()
-    sizes = batch_sizes(max_batch)
     for rounds in range(1, _MAX_ROUNDS + 1):
-        for size in sizes:
+        for size in batch_sizes(max_batch):
             timings.run(requests, size)
             if (elapsed_s := time.perf_counter() - started) > _LONGEST_S and size > 1:
                 break
@@ -49,6 +49,7 @@ def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> 
 
     fixed_s, per_job_s = fit_line(timings.steps)
     errors = (abs(s / (fixed_s + per_job_s * jobs) - 1) for jobs, s in timings.steps)
+    steps, sizes = zip(*timings.ended, strict=True)
     cost = Cost(
         fixed_s,
         per_job_s,
@@ -56,13 +57,16 @@ def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> 
         spread=fmean(errors),
         gather_s=limits.max_wait_s,
         continuous=timings.continuous,
-        join_s=timings.join_s / len(timings.job_steps),
-        steps=fmean(timings.job_steps),
-        steps_sd=pstdev(timings.job_steps),
+        join_s=timings.join_s / len(steps),
+        steps=fmean(steps),
+        steps_sd=pstdev(steps),
     )
     busy_cores = (time.process_time() - cpu_started) / elapsed_s
     rows_per_job = 1 if timings.continuous else limits.max_size / max_batch
-    return Profile(cost, tuple(timings.job_steps), rows_per_job, busy_cores)
+    # Prompts are read together, so they share the time by their sizes, as in a replica's meter.
+    mean_size = fmean(sizes)
+    work = tuple(Sample(count, size / mean_size) for count, size in timings.ended)
+    return Profile(cost, work, rows_per_job, busy_cores)
 
 
 def fit_line(steps: Sequence[tuple[int, float]]) -> tuple[float, float]:
@@ -89,7 +93,8 @@ class _Timings:
         self._engine = engine
         self.continuous = not isinstance(engine, Batcher)
         self.steps: list[tuple[int, float]] = []
-        self.job_steps: list[int] = []
+        self.ended: list[tuple[int, int]] = []
+        """The steps and the bytes of each job."""
         self.join_s = 0.0
 
     def run(self, requests: Iterator[Request], size: int) -> None:
@@ -101,19 +106,19 @@ class _Timings:
         while self._engine:
             _check(self._engine.step())
         self.steps.append((size, time.perf_counter() - started))
-        self.job_steps = [1]
+        self.ended = [(1, 1)]
 
     def _run_generator(self, requests: Iterator[Request], size: int) -> None:
         """Twice `size` jobs, so that the second half joins a running batch as under load."""
         engine, left = self._engine, 2 * size
-        joined_at: dict[str, int] = {}
+        joined: dict[str, tuple[int, int]] = {}
         while left or engine:
             joining = list(islice(requests, min(left, size - len(engine), engine.room())))
             if joining:
                 started = time.perf_counter()
                 _check(engine.join(joining))
                 self.join_s += time.perf_counter() - started
-                joined_at |= {request.id: len(self.steps) for request in joining}
+                joined |= {it.id: (len(self.steps), it.size or 1) for it in joining}
                 left -= len(joining)
             jobs, started = len(engine), time.perf_counter()
             results = engine.step()
@@ -121,7 +126,8 @@ class _Timings:
                 self.steps.append((jobs, step_s - engine.prompt_s))
                 self.join_s += engine.prompt_s
             _check(results)
-            self.job_steps += [max(1, len(self.steps) - joined_at.pop(it.id)) for it in results]
+            for first_step, size_bytes in (joined.pop(result.id) for result in results):
+                self.ended.append((max(1, len(self.steps) - first_step), size_bytes))
 
 
 def _check(results: Sequence[Result]) -> None:

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from celeriac._cost import Cost
 
@@ -14,6 +15,14 @@ _MIN_JOBS, _MAX_JOBS = 5_000, 100_000
 # A run lasts this many times as long as a job in a full batch, so that the queue can settle.
 _JOB_TIMES = 400
 _SETTLING_SHARE = 0.1
+
+
+class Sample(NamedTuple):
+    """The work of one job. A job of a micro-batch takes one step."""
+
+    steps: int = 1
+    prompt: float = 1
+    """The time to read its prompt, as a multiple of the mean."""
 
 
 @dataclass(frozen=True)
@@ -28,36 +37,36 @@ def capacity(cost: Cost) -> float:
 
 
 def simulate(
-    cost: Cost, replicas: int, rate: float, job_steps: Sequence[int] = (1,)
+    cost: Cost, replicas: int, rate: float, samples: Sequence[Sample] = (Sample(),)
 ) -> Latency | None:
-    """None if the queue grows without end. Each job's steps are drawn from `job_steps`."""
+    """None if the queue grows without end. Jobs are drawn from `samples`."""
     if rate >= replicas * capacity(cost):
         return None
     rng = random.Random(0)
     count = min(max(round(rate * _JOB_TIMES * _job_s(cost, cost.max_batch)), _MIN_JOBS), _MAX_JOBS)
     arrivals = list(accumulate(rng.expovariate(rate) for _ in range(count)))
-    ends = finish_times(cost, replicas, arrivals, rng.choices(job_steps, k=count), rng)
+    ends = finish_times(cost, replicas, arrivals, rng.choices(samples, k=count), rng)
     latencies = [end - arrival for arrival, end in zip(arrivals, ends, strict=True)]
     return _percentiles(latencies[int(count * _SETTLING_SHARE) :])
 
 
-def alone(cost: Cost, job_steps: Sequence[int] = (1,)) -> Latency:
+def alone(cost: Cost, samples: Sequence[Sample] = (Sample(),)) -> Latency:
     """The latency with a replica for every job, which no set-up improves on."""
     rng = random.Random(0)
     return _percentiles(
         [
             (cost.gather_s if cost.max_batch > 1 else 0)
-            + cost.join_s
+            + cost.join_s * prompt
             + _steps_s(cost, 1, steps, rng)
-            for steps in rng.choices(job_steps, k=_MIN_JOBS)
+            for steps, prompt in rng.choices(samples, k=_MIN_JOBS)
         ]
     )
 
 
 def finish_times(
-    cost: Cost, replicas: int, arrivals: Sequence[float], steps: Sequence[int], rng: random.Random
+    cost: Cost, replicas: int, arrivals: Sequence[float], work: Sequence[Sample], rng: random.Random
 ) -> list[float]:
-    """When each job ends. A micro-batch is the case in which every job takes one step.
+    """When each job ends.
 
     Between steps a replica takes what waits, as far as it has room. An idle one is woken at once.
     """
@@ -83,12 +92,12 @@ def finish_times(
             start = max(now, min(arrivals[taken] + cost.gather_s, is_filled_at))
         joining = range(taken, bisect_right(arrivals, start, taken, room_ends))
         for job in joining:
-            heapq.heappush(jobs, (made[replica] + steps[job], job))
+            heapq.heappush(jobs, (made[replica] + work[job].steps, job))
         taken += len(joining)
         if not jobs:
             idle.append(replica)
             continue
-        start += cost.join_s * len(joining)
+        start += cost.join_s * sum(work[job].prompt for job in joining)
 
         # Nothing changes until a job ends or another could join, so those steps are made at once.
         run = jobs[0][0] - made[replica]

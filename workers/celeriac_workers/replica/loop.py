@@ -27,6 +27,8 @@ _STAND_BACK_S = 1.0
 _FILES_WAIT_S, _FILES_WAIT_IN_TURN_S = 0.1, 0.005
 # Between steps this slow, a nearby Redis gets a moment to answer, so that new jobs join at once.
 _SLOW_STEP_S, _MOMENT_SHARE = 0.05, 0.02
+# A call to Redis costs a tenth of a fast step, so a generator with nothing to send asks less often.
+_GENERATOR_POLL_S = 0.008
 
 
 class Replica:
@@ -58,7 +60,7 @@ class Replica:
         self._to_ask: list[HostedModel] = []
         self._to_step: list[HostedModel] = []
         self._in_flight: Coroutine[Any, Any, bool] | None = None
-        self._step_s = self._step_ended_at = 0.0
+        self._step_s = self._step_ended_at = self._asked_at = 0.0
         self._generating: HostedModel | None = None
         """The model of the last step, if it is a generator whose jobs went on from there."""
 
@@ -76,9 +78,17 @@ class Replica:
         """A generator's round trip overlaps its next step. Any other model waits for the reply."""
         if self._in_flight:
             self._advance(wait_s=0)
-        if not self._in_flight:
+        if not (self._in_flight or self._can_skip_exchange()):
+            self._asked_at = time.monotonic()
             self._in_flight = self._ask() if self._to_ask else self._wait_for_work()
             self._advance(wait_s=_MOMENT_SHARE * self._step_s if self._step_s > _SLOW_STEP_S else 0)
+
+    def _can_skip_exchange(self) -> bool:
+        return (
+            self._to_step == self._to_ask == [self._generating]
+            and not self._consumer.unsettled
+            and time.monotonic() - self._asked_at < _GENERATOR_POLL_S
+        )
 
     def _advance(self, wait_s: float) -> None:
         assert self._in_flight
