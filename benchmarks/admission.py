@@ -54,7 +54,7 @@ def plan(report, stack, scale):
             f"{p99_s * 1000:.0f} ms",
             p99_s < 0.5 and all_answered,
         )
-        _judge_plan(report, "simulated, 40 req/s", advice, replies)
+        _judge_plans(report, "simulated, 40 req/s", [(advice, replies)])
 
 
 def overload(report, stack, scale):
@@ -99,14 +99,14 @@ def eta(report, stack, scale):
 
 
 def flan(report, stack, scale):
-    _generator(report, stack, FREE_FLAN, jobs=round(1000 * scale), seconds=25 * scale)
+    _generator(report, stack, FREE_FLAN, jobs=round(1000 * scale), seconds=25 * scale, plans=5)
 
 
 def chat(report, stack, scale):
-    _generator(report, stack, FREE_CHAT, jobs=round(200 * scale), seconds=60 * scale)
+    _generator(report, stack, FREE_CHAT, jobs=round(200 * scale), seconds=60 * scale, plans=2)
 
 
-def _generator(report, stack, workload, jobs, seconds):
+def _generator(report, stack, workload, jobs, seconds, plans):
     name, requests = workload.source.partition("/")[2], cycle(workload.requests)
 
     def request(**fields):  # A new one each time, so that its prompt is not in the cache.
@@ -137,13 +137,17 @@ def _generator(report, stack, workload, jobs, seconds):
         _draw_latencies(latencies, f"{name}, 2x capacity", replies, deadline_s, (0, seconds))
 
         rate = round(capacity / 2, 1)
-        replies = open_loop(api.port, lambda _: request(), [(rate, 1.5 * seconds)])
         samples = stack.folder / "samples.jsonl"
         samples.write_text("".join(json.dumps(it["input"]) + "\n" for it in islice(requests, 200)))
         arguments = ("--rate", rate, "--p99", 600, "--inputs", samples, "--json")
-        run = stack.run("plan", workload.name, *arguments)
-        assert run.returncode == 0, run.stderr
-        _judge_plan(report, f"{name}, {rate} req/s", json.loads(run.stdout), replies)
+        # In turns, since a p99 moves three times as far as the machine's speed does.
+        rounds = []
+        for seed in range(plans):
+            replies = open_loop(api.port, lambda _: request(), [(rate, seconds)], seed)
+            run = stack.run("plan", workload.name, *arguments)
+            assert run.returncode == 0, run.stderr
+            rounds.append((json.loads(run.stdout), replies))
+        _judge_plans(report, f"{name}, {rate} req/s", rounds)
     if workload is FREE_FLAN:
         figure.savefig(IMAGES / "admission-flan.png")
 
@@ -214,7 +218,7 @@ def _predict(model="simulated", **fields):
 
 @contextmanager
 def _serving(report, stack, **replicas):
-    api = stack.serve().api
+    api = stack.serve(flower=True).api
     for name, count in replicas.items():
         api.await_ready(name, replicas=count, timeout_s=300)
     yield api
@@ -251,12 +255,13 @@ def _judge_deadlines(report, name, replies, deadline_s, possible, of_capacity, o
         report.figure(f"{name}: p99 of a refusal", f"{percentile(refusals, 0.99) * 1000:.0f} ms")
 
 
-def _judge_plan(report, name, advice, replies):
-    p99_s = percentile([reply.latency_s for reply in replies], 0.99)
-    error = advice["p99_s"] / p99_s - 1
+def _judge_plans(report, name, rounds):
+    planned = [1000 * advice["p99_s"] for advice, _ in rounds]
+    measured = [1000 * percentile([it.latency_s for it in replies], 0.99) for _, replies in rounds]
+    error = statistics.median(planned) / statistics.median(measured) - 1
     report.target(
         f"{name}: the plan's p99 within 15% of the measured",
-        f"{advice['p99_s'] * 1000:,.0f} against {p99_s * 1000:,.0f} ms, of {len(replies)} jobs",
+        f"{spread(planned, 0)} against {spread(measured, 0)} ms: {error:+.0%}",
         abs(error) <= 0.15,
     )
 

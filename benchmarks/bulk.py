@@ -59,7 +59,7 @@ def main():
         stack.add_model(
             "echo", [ECHO], runtime="python", source="echo.py:Echo", batch={"max_size": 256}
         )
-        api = stack.serve().api
+        api = stack.serve(flower=True).api
         api.await_ready("echo")
 
         peaks = []

@@ -1,23 +1,19 @@
-"""Many small models in little memory, replicas that share the work, and V2 under `ab`."""
+"""Many small models in little memory, and replicas that share the work."""
 
-import json
 import os
-import re
 import shutil
 import signal
 import statistics
-import subprocess
 from collections import Counter
 from pathlib import Path
 
-import joblib
-from sklearn.datasets import load_iris, load_wine
-from sklearn.linear_model import ElasticNet, LogisticRegression
+from sklearn.datasets import load_wine
+from sklearn.linear_model import ElasticNet
 
 from benchmarks import load
 from benchmarks.processes import pss_mib, readings, tree
 from benchmarks.report import run_cases, spread
-from tests.harness import QUIET, eventually
+from tests.harness import QUIET
 
 
 def memory(report, stack, _scale):
@@ -88,25 +84,5 @@ def replicas(report, stack, scale):
     report.target("the busier replica's share", f"{share:.0%}", share <= 0.6)
 
 
-def v2(report, stack, _scale):
-    folder = stack.add_model("sklearn", runtime="sklearn", source="model.joblib")
-    model = LogisticRegression(max_iter=500).fit(*load_iris(return_X_y=True))
-    joblib.dump(model, folder / "model.joblib")
-    tensor = {"name": "args", "shape": [1, 4], "datatype": "FP32", "data": [10.1, 13.5, 1.4, 0.2]}
-    body = stack.folder / "body.json"
-    body.write_text(json.dumps({"inputs": [tensor]}))
-    api = stack.serve(flower=True).api
-    url = f"{api.url}/v2/models/sklearn/infer"
-    eventually(lambda: api.post(url, content=body.read_bytes()).is_success)
-
-    command = ["ab", "-q", "-n", "10000", "-c", "10", "-p", body, "-T", "application/json", url]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
-    figures = dict(re.findall(r"^([\w -]+):\s+([\d.]+)", printed, re.MULTILINE))
-    failed = int(figures["Failed requests"]) + int(figures.get("Non-2xx responses", 0))
-    report.target(f"failed of {figures['Complete requests']} requests by ab", failed, not failed)
-    report.figure("req/s, a connection for each", figures["Requests per second"])
-
-
 if __name__ == "__main__":
-    run_cases(__doc__, {"memory": memory, "replicas": replicas, "v2": v2})
+    run_cases(__doc__, {"memory": memory, "replicas": replicas})

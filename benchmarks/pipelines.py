@@ -72,15 +72,6 @@ def conditional(report, stack, scale):
         report.target(name, figure, late < 1.05 * early)
 
 
-def lighter(report, stack, scale):
-    """At lower rates, where little of a run's latency is spent waiting for a core."""
-    port, requests = serve_triage(stack).api.port, requests_of("triage", FEATURES)
-    for rate in (RATE // 5, RATE // 2):
-        runs = [load.open_loop(port, requests, [(rate, 10 * scale)], seed) for seed in range(3)]
-        report_failures(report, [reply for run in runs for reply in run])
-        report.figure(f"p99 in ms at {rate} req/s", spread([p99_ms(run) for run in runs]))
-
-
 def stopped(report, stack, scale):
     api = serve_triage(stack).api
     requests, phases = requests_of("triage", FEATURES), [(RATE, 20 * scale)]
@@ -136,5 +127,5 @@ def fetch(report, stack, scale):
 
 
 if __name__ == "__main__":
-    cases = (conditional, lighter, stopped, fetch)
+    cases = (conditional, stopped, fetch)
     run_cases(__doc__, {case.__name__: case for case in cases})

@@ -100,7 +100,7 @@ def main():
         for workload in workloads:
             # One process holds both, so that each has every core in its turn.
             workload.add_to(stack, dtype=workload.name, group="rerank")
-        api = stack.serve().api
+        api = stack.serve(flower=True).api
         library = CrossEncoder(source, device="cpu")
         for workload in workloads:
             workload.await_loaded(api)

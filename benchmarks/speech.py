@@ -73,7 +73,7 @@ def word_error_rate(references, texts):
 def serve(stack, dtype):
     """One model at a time, so that its replica gets every core."""
     stack.add_model("whisper", runtime="speech-to-text", source=SOURCE, dtype=dtype, params=PARAMS)
-    server = stack.serve()
+    server = stack.serve(flower=True)
     server.api.await_ready("whisper")
     return server
 

@@ -122,7 +122,7 @@ def main():
     chat, samples = replace(CHAT, source=arguments.source), arguments.samples
     with Report() as report, tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
         chat.add_to(stack, dtype="int16")
-        api = stack.serve().api
+        api = stack.serve(flower=True).api
         manifest = Manifest(runtime=chat.runtime, source=chat.source, dtype="int16")
         engine = load_model(manifest, Path(folder), "cpu").engine
         chat.await_loaded(api)

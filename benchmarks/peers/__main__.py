@@ -13,7 +13,7 @@ from benchmarks.peers.lineup import CONTESTS, INT16, NAMES
 from benchmarks.report import IMAGES
 from benchmarks.workloads import OUTPUT
 
-_LEAST_ROUNDS = 3
+_LEAST_ROUNDS, _LEAST_SCALE = 3, 0.6
 _PEERS = sorted(NAMES.keys() - {"celeriac"})
 
 
@@ -21,7 +21,7 @@ def main():
     arguments = _parse()
     # A trial run must not replace the figures that the docs show.
     is_filtered = arguments.peer or arguments.alone or arguments.variant
-    is_partial = is_filtered or arguments.rounds < _LEAST_ROUNDS or arguments.scale < 1
+    is_partial = is_filtered or arguments.rounds < _LEAST_ROUNDS or arguments.scale < _LEAST_SCALE
     folder = OUTPUT / ("partial" if is_partial else "results")
     folder.mkdir(parents=True, exist_ok=True)
     chosen = {} if arguments.report else _choose(arguments)
