@@ -43,7 +43,7 @@ def main():
         report, started = folder / f"{name}.txt", time.monotonic()
         with report.open("w") as file:
             statuses.append(subprocess.call(command, stdout=file, stderr=subprocess.STDOUT))
-        verdict = "missed a target or failed" if statuses[-1] else "met its targets"
+        verdict = "missed a target or failed" if statuses[-1] else "ended well"
         print(f"{name} {verdict} in {time.monotonic() - started:.0f} s: {report}", flush=True)
     sys.exit(any(statuses))
 

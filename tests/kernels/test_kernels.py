@@ -55,6 +55,15 @@ def test_every_instruction_set_that_this_cpu_has_is_built_and_no_other_is_offere
     assert library.available() == [name for name, flag in needs.items() if flag in flags]
 
 
+@on_x86
+def test_a_library_that_lacks_a_kernel_is_named_as_old(tmp_path):
+    command = ["c++", "-shared", "-x", "c++", "-", "-o", tmp_path / "avx2.so"]
+    subprocess.run(command, input=b"", check=True)
+
+    with pytest.raises(OSError, match="built by an older version"):
+        library.load("avx2", tmp_path)
+
+
 def test_linear_layers_in_float32(backend):
     for seed in SEEDS:
         check_linear(backend, seed, tolerance=1e-5)

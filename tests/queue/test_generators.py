@@ -1,8 +1,10 @@
 """A generator in a real replica's loop: its log of events, and its steps while Redis is silent."""
 
 import signal
+from unittest.mock import patch
 
 from celeriac._queue import leases
+from celeriac_workers.replica import loop
 from tests.queue.parts import on_a_queue
 from tests.queue.replicas import Counting, replica_of, until
 
@@ -40,6 +42,24 @@ async def test_a_job_that_nobody_streams_has_no_log_and_its_text_is_never_asked_
 
     assert (job.record.status, engine.pieces_asked) == ("succeeded", 0)
     assert queue.stack.redis.keys("celeriac:events:*") == []
+
+
+@on_a_queue
+async def test_between_its_polls_a_generator_calls_redis_only_with_something_to_send(queue):
+    engine = Counting(steps=1)
+    first = (await queue.submit(20)).record.id
+    with patch.object(loop, "_GENERATOR_POLL_S", 3600):
+        async with replica_of(queue, engine):
+            await until(lambda: engine.idle_steps > 3)
+            second = (await queue.submit(5)).record.id
+            idle_steps = engine.idle_steps
+            await until(lambda: engine.idle_steps > idle_steps + 10)
+            assert list(engine.jobs) == [first]
+
+            engine.allowed.release(1000)
+
+            for job_id in (first, second):
+                assert (await queue.producer.find(job_id, wait_s=60)).record.status == "succeeded"
 
 
 @on_a_queue

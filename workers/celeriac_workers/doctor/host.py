@@ -98,7 +98,7 @@ def _kernels() -> Finding:
     try:
         names = library.available()
     except OSError as error:
-        text = f"They can't be loaded: {error}. Install libgomp and libstdc++."
+        text = f"They can't be loaded: {error}. Install libgomp and libstdc++, then Celeriac again."
         return Finding("CPU kernels", text, is_problem=True)
     if names:
         return Finding("CPU kernels", f"{names[0]}.")

@@ -54,7 +54,7 @@ class CpuBackend(Backend):
         query_heads = max(0, width // size - 2 * stored.heads)
         check_matrix("The projection", projected, rows, (query_heads + 2 * stored.heads) * size)
         if rotation is not None:
-            check_matrix("The rotation", rotation, rows, size - size % 2)
+            check_matrix("The rotation", rotation, rows, size)
         check_slots(slots, rows)
         angles = None if rotation is None else rotation.data_ptr()
         if not self._kernels.store_in_cache(
@@ -83,6 +83,7 @@ class CpuBackend(Backend):
         return outputs
 
     def decoder(self, layers: Sequence[Layer]) -> DecoderLayers:
+        # The kernels have no norm for each head, so torch must run between them.
         if any(layer.attention.normalize_heads for layer in layers):
             return super().decoder(layers)
         return CompiledLayers(layers, self._kernels)

@@ -24,7 +24,7 @@ class CompiledLayers:
         self._width = _packed(layers[0].attention.project).inputs
         self._structs = (library.Layer * len(layers))(*(_layer(it, self._width) for it in layers))
         self._cache_shapes = [_cache_shape(layer) for layer in layers]
-        self._turned_sizes = {
+        self._rotated_sizes = {
             size
             for layer, (_, size) in zip(layers, self._cache_shapes, strict=True)
             if layer.attention.rotates
@@ -35,8 +35,8 @@ class CompiledLayers:
         check_matrix("The input", hidden, rows, self._width)
         check_slots(slots, rows)
         if rotation is not None:
-            for size in self._turned_sizes:
-                check_matrix("The rotation", rotation, rows, size - size % 2)
+            for size in self._rotated_sizes:
+                check_matrix("The rotation", rotation, rows, size)
         stored = [cache_struct(it) for it in cache]
         if [(it.heads, it.head_size) for it in stored] != self._cache_shapes:
             raise ValueError("The cache must have the layers' heads of keys.")

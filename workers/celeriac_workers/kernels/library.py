@@ -106,6 +106,8 @@ def load(name: str, folder: Path = HERE) -> CDLL:
     """Import torch first, so that the library shares its OpenMP threads."""
     library = CDLL(str(folder / f"{name}.so"))
     for function, (result, arguments) in _SIGNATURES.items():
+        if not hasattr(library, function):
+            raise OSError(f"{name}.so was built by an older version of Celeriac")
         getattr(library, function).restype = result
         getattr(library, function).argtypes = arguments
     return library

@@ -14,9 +14,10 @@ from celeriac_workers.planning.simulation import Latency, Sample, alone, capacit
 MAX_REPLICAS = 1024
 # Kept back from the target, for the gateway and the network, and for an unlucky minute.
 _HEADROOM = 0.1
-# The CPU time of one job on its way through the gateway, Redis and the keeper, and the share of a
-# generator's time that goes in asking Redis for more. Both were measured on an EPYC.
-_QUEUE_JOB_S, _POLLING_SHARE = 0.002, 0.04
+# CPU times on an EPYC: of one job on its way through the gateway, Redis and the keeper, and of a
+# replica's call to Redis. A generator makes one each step, but few enough to stay within the share.
+_QUEUE_JOB_S, _POLL_S, _MOST_POLLING_SHARE = 0.002, 0.0004, 0.05
+# A model that keeps this share of the cores busy leaves none for the other roles.
 _FULL_SHARE = 0.8
 
 
@@ -67,7 +68,8 @@ def with_queue(profile: Profile, host: Host) -> Profile:
     cost = profile.cost
     if not cost.continuous or profile.busy_cores < _FULL_SHARE * host.cores:
         return profile
-    fixed_s, join_s = cost.fixed_s + _POLLING_SHARE * cost.step_s(1), cost.join_s + _QUEUE_JOB_S
+    polling_s = min(_POLL_S, _MOST_POLLING_SHARE * cost.step_s(1))
+    fixed_s, join_s = cost.fixed_s + polling_s, cost.join_s + _QUEUE_JOB_S
     return dataclasses.replace(profile, cost=replace(cost, fixed_s=fixed_s, join_s=join_s))
 
 

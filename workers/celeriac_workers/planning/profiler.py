@@ -23,11 +23,11 @@ _MIN_ROUNDS, _MAX_ROUNDS = 2, 50
 _LONGEST_S = 60.0
 
 
-def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> Profile:
+def profile(engine: Engine, examples: Sequence[Request], limits: BatchLimits) -> Profile:
     # Each pass over the samples is another caller's, or their prompts would all be in the cache.
     requests = (
-        replace(sample, id=f"{sample.id}#{n}", caller=str(n // len(samples)))
-        for n, sample in enumerate(cycle(samples))
+        replace(sample, id=f"{sample.id}#{n}", caller=str(n // len(examples)))
+        for n, sample in enumerate(cycle(examples))
     )
     # The first calls pay for initialisation, and teach a batcher how many rows a job has.
     warm_up = _Timings(engine)
@@ -49,7 +49,7 @@ def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> 
 
     fixed_s, per_job_s = fit_line(timings.steps)
     errors = (abs(s / (fixed_s + per_job_s * jobs) - 1) for jobs, s in timings.steps)
-    steps, sizes = zip(*timings.ended, strict=True)
+    steps, byte_counts = zip(*timings.ended, strict=True)
     cost = Cost(
         fixed_s,
         per_job_s,
@@ -64,9 +64,9 @@ def profile(engine: Engine, samples: Sequence[Request], limits: BatchLimits) -> 
     busy_cores = (time.process_time() - cpu_started) / elapsed_s
     rows_per_job = 1 if timings.continuous else limits.max_size / max_batch
     # Prompts are read together, so they share the time by their sizes, as in a replica's meter.
-    mean_size = fmean(sizes)
-    work = tuple(Sample(count, size / mean_size) for count, size in timings.ended)
-    return Profile(cost, work, rows_per_job, busy_cores)
+    mean_bytes = fmean(byte_counts)
+    samples = tuple(Sample(made, byte_count / mean_bytes) for made, byte_count in timings.ended)
+    return Profile(cost, samples, rows_per_job, busy_cores)
 
 
 def fit_line(steps: Sequence[tuple[int, float]]) -> tuple[float, float]:
@@ -126,8 +126,8 @@ class _Timings:
                 self.steps.append((jobs, step_s - engine.prompt_s))
                 self.join_s += engine.prompt_s
             _check(results)
-            for first_step, size_bytes in (joined.pop(result.id) for result in results):
-                self.ended.append((max(1, len(self.steps) - first_step), size_bytes))
+            for first_step, byte_count in (joined.pop(result.id) for result in results):
+                self.ended.append((max(1, len(self.steps) - first_step), byte_count))
 
 
 def _check(results: Sequence[Result]) -> None:

@@ -84,6 +84,7 @@ class Replica:
             self._advance(wait_s=_MOMENT_SHARE * self._step_s if self._step_s > _SLOW_STEP_S else 0)
 
     def _can_skip_exchange(self) -> bool:
+        """Only while one generator is running, and no other model waits for a turn."""
         return (
             self._to_step == self._to_ask == [self._generating]
             and not self._consumer.unsettled

@@ -2,7 +2,7 @@
 #include "attention.h"
 #include "linear.h"
 
-// Mirrored in library.py, as is `Layer`. cpu.py has checked that the widths fit each other.
+// Mirrored in library.py, as is `Layer`. cpu_decoder.py has checked that the widths fit.
 struct Attention {
   const Linear* project;  // Null for a layer that has no such attention.
   const Linear* output;
