@@ -13,9 +13,9 @@ from celeriac.errors import ConfigError
 from celeriac_workers.planning.advice import Profile
 from celeriac_workers.planning.measure import Order
 from celeriac_workers.planning.profiler import profile
+from celeriac_workers.replica.examples import example_request
 from celeriac_workers.replica.loader import load_model
 from celeriac_workers.replica.outcomes import describe
-from celeriac_workers.runtimes.base import Request
 
 
 def run(order: Order) -> Profile:
@@ -25,11 +25,8 @@ def run(order: Order) -> Profile:
     inputs = inputs or {f"example {n}": input for n, input in enumerate(engine.examples, 1)}
     if not inputs:
         raise ConfigError("It has no sample inputs. Add examples to model.yaml, or pass --inputs.")
-    samples = [
-        Request(label, input, dict(manifest.params), size=len(values.encode(input)))
-        for label, input in inputs.items()
-    ]
-    return profile(engine, samples, manifest.batch)
+    examples = [example_request(label, input, manifest) for label, input in inputs.items()]
+    return profile(engine, examples, manifest.batch)
 
 
 if __name__ == "__main__":

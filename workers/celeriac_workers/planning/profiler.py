@@ -24,10 +24,10 @@ _LONGEST_S = 60.0
 
 
 def profile(engine: Engine, examples: Sequence[Request], limits: BatchLimits) -> Profile:
-    # Each pass over the samples is another caller's, or their prompts would all be in the cache.
+    # Each pass over the examples is another caller's, or their prompts would all be in the cache.
     requests = (
-        replace(sample, id=f"{sample.id}#{n}", caller=str(n // len(examples)))
-        for n, sample in enumerate(cycle(examples))
+        replace(example, id=f"{example.id}#{n}", caller=str(n // len(examples)))
+        for n, example in enumerate(cycle(examples))
     )
     # The first calls pay for initialisation, and teach a batcher how many rows a job has.
     warm_up = _Timings(engine)
@@ -106,7 +106,7 @@ class _Timings:
         while self._engine:
             _check(self._engine.step())
         self.steps.append((size, time.perf_counter() - started))
-        self.ended = [(1, 1)]
+        self.ended = [(1, 1)]  # A batcher's jobs are all alike: one step, whatever their size.
 
     def _run_generator(self, requests: Iterator[Request], size: int) -> None:
         """Twice `size` jobs, so that the second half joins a running batch as under load."""
@@ -133,5 +133,5 @@ class _Timings:
 def _check(results: Sequence[Result]) -> None:
     for result in results:
         if isinstance(result, Failure):
-            sample = result.id.rpartition("#")[0]
-            raise ConfigError(f"The model failed on {sample}: {describe(result.error)}")
+            label = result.id.rpartition("#")[0]
+            raise ConfigError(f"The model failed on {label}: {describe(result.error)}")

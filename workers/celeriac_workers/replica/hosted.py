@@ -1,7 +1,6 @@
 """A model in a replica: whether it is loaded, and the jobs that it holds."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from celeriac import _values as values
 from celeriac._cluster import ModelInfo, ModelState
 from celeriac._cost import Cost
 from celeriac._jobs import LEVELS, Progress, Record, new_progress
@@ -18,18 +16,19 @@ from celeriac._manifest import Manifest
 from celeriac._queue.consumer import Claimed
 from celeriac._queue.event_log import Entry
 from celeriac._queue.settlements import Outcome
-from celeriac.errors import CeleriacError, ConfigError
+from celeriac.errors import CeleriacError
 from celeriac_workers.replica.batcher import Batcher
 from celeriac_workers.replica.call_watcher import CallWatcher
+from celeriac_workers.replica.examples import warm_up
 from celeriac_workers.replica.held_files import HeldFiles
 from celeriac_workers.replica.job_files import Paths
 from celeriac_workers.replica.link import AssignedModel
 from celeriac_workers.replica.loader import load_model
 from celeriac_workers.replica.log_writer import LogWriter
-from celeriac_workers.replica.metered import Metered, run_to_end
+from celeriac_workers.replica.metered import Metered
 from celeriac_workers.replica.outcomes import describe, failed, has_files, open_job, outcome_of
 from celeriac_workers.replica.yielding import job_to_yield
-from celeriac_workers.runtimes.base import Failure, Request, Result, is_gpu_error
+from celeriac_workers.runtimes.base import Request, Result, is_gpu_error
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +36,6 @@ JOBS_FAILED_AT_ONCE = 100
 """By a replica that can't load a model which no other replica serves."""
 _FIRST_RETRY_S = 2.0
 _LAST_RETRY_S = 60.0
-# A generator's steps are all alike, so a long answer to an example would only delay its start.
-_GENERATOR_WARM_UP_S = 1.0
 
 
 class Hosted:
@@ -266,23 +263,3 @@ class HostedModel(Hosted):
             for piece in self.engine.pieces():
                 if writer := self._logs.get(piece.id):
                     writer.add(piece)
-
-
-def example_requests(engine: Metered, manifest: Manifest) -> list[Request]:
-    examples = [
-        values.decode(values.encode(example)) for example in manifest.examples
-    ] or engine.examples
-    return [
-        Request(f"example {n}", example, dict(manifest.params), size=len(values.encode(example)))
-        for n, example in enumerate(examples, 1)
-    ]
-
-
-def warm_up(engine: Metered, manifest: Manifest) -> None:
-    """Run the examples, then the first again: that run is warm, and gives the first ETAs."""
-    requests = example_requests(engine, manifest)
-    limit_s = _GENERATOR_WARM_UP_S if engine.continuous else math.inf
-    for batch in (requests, requests[:1]):
-        for result in run_to_end(engine, batch, limit_s):
-            if isinstance(result, Failure):
-                raise ConfigError(f"warm-up failed on {result.id}: {describe(result.error)}")
