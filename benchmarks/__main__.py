@@ -8,7 +8,7 @@ import time
 from benchmarks.workloads import OUTPUT
 
 COMMANDS = {
-    "peers": "--scale 0.6",
+    "peers": "",
     "kernels": "",
     "speech": "",
     "rerank": "",

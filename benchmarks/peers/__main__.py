@@ -13,7 +13,7 @@ from benchmarks.peers.lineup import CONTESTS, INT16, NAMES
 from benchmarks.report import IMAGES
 from benchmarks.workloads import OUTPUT
 
-_LEAST_ROUNDS, _LEAST_SCALE = 3, 0.6
+_ROUNDS, _SCALE = 3, 0.6
 _PEERS = sorted(NAMES.keys() - {"celeriac"})
 
 
@@ -21,7 +21,7 @@ def main():
     arguments = _parse()
     # A trial run must not replace the figures that the docs show.
     is_filtered = arguments.peer or arguments.alone or arguments.variant
-    is_partial = is_filtered or arguments.rounds < _LEAST_ROUNDS or arguments.scale < _LEAST_SCALE
+    is_partial = is_filtered or arguments.rounds < _ROUNDS or arguments.scale < _SCALE
     folder = OUTPUT / ("partial" if is_partial else "results")
     folder.mkdir(parents=True, exist_ok=True)
     chosen = {} if arguments.report else _choose(arguments)
@@ -58,8 +58,8 @@ def _parse():
     peers.add_argument("--peer", nargs="+", choices=_PEERS, help="default: all")
     peers.add_argument("--alone", action="store_true", help="Celeriac with no peer")
     add("--variant", nargs="+", help="of Celeriac, such as int16 or 'int16, 2 replicas'")
-    add("--rounds", type=_positive(int), default=_LEAST_ROUNDS, help="runs of each server")
-    add("--scale", type=_positive(float), default=1, help="multiplies the length of a run")
+    add("--rounds", type=_positive(int), default=_ROUNDS, help="runs of each server")
+    add("--scale", type=_positive(float), default=_SCALE, help="multiplies the length of a run")
     add("--report", action="store_true", help="only write the table and plots from saved results")
     return parser.parse_args()
 
