@@ -13,7 +13,7 @@ from celeriac.errors import ConfigError
 from celeriac_workers.planning.advice import Profile
 from celeriac_workers.planning.measure import Order
 from celeriac_workers.planning.profiler import profile
-from celeriac_workers.replica.examples import example_request
+from celeriac_workers.replica.examples import example_inputs, example_request
 from celeriac_workers.replica.loader import load_model
 from celeriac_workers.replica.outcomes import describe
 
@@ -22,7 +22,7 @@ def run(order: Order) -> Profile:
     manifest = Manifest.model_validate_json(order.manifest_json)
     inputs = {label: values.decode(input) for label, input in order.samples.items()}
     engine = load_model(manifest, Path(order.folder), order.device).engine
-    inputs = inputs or {f"example {n}": input for n, input in enumerate(engine.examples, 1)}
+    inputs = inputs or example_inputs(manifest, engine.examples)
     if not inputs:
         raise ConfigError("It has no sample inputs. Add examples to model.yaml, or pass --inputs.")
     examples = [example_request(label, input, manifest) for label, input in inputs.items()]

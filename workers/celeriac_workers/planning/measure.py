@@ -6,7 +6,6 @@ from pathlib import Path
 
 import msgspec
 
-from celeriac import _values as values
 from celeriac._processes import describe_exit, python_command
 from celeriac._repository import ModelEntry, Repository
 from celeriac.errors import ConfigError
@@ -22,7 +21,7 @@ class Order(msgspec.Struct):
     manifest_json: str
     device: str
     samples: dict[str, msgspec.Raw]
-    """Inputs, by what a message should call them. If there are none, the runtime's own are used."""
+    """Inputs, by what a message should call them. If there are none, the examples are used."""
 
 
 def measure(
@@ -41,12 +40,8 @@ def measure(
     mask = max(usable, key=lambda gpu: gpu.free_bytes).mask if usable else ""
     device = "cuda" if usable else "cpu"
 
-    examples = {
-        f"example {n}": msgspec.Raw(values.encode(example))
-        for n, example in enumerate(manifest.examples, 1)
-    }
     folder = str(entry.folder or Path.cwd())
-    order = Order(folder, manifest.model_dump_json(), device, dict(samples) or examples)
+    order = Order(folder, manifest.model_dump_json(), device, dict(samples))
     child = subprocess.run(
         python_command("celeriac_workers.planning"),
         input=msgspec.json.encode(order),

@@ -1,6 +1,7 @@
 """A model's example inputs as requests, and the warm-up that runs them."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from celeriac import _values as values
@@ -14,6 +15,12 @@ from celeriac_workers.runtimes.base import Failure, Request
 _GENERATOR_WARM_UP_S = 1.0
 
 
+def example_inputs(manifest: Manifest, built_in: Sequence[Any]) -> dict[str, Any]:
+    """The manifest's examples, or else the runtime's, by what a message should call them."""
+    inputs = [values.decode(values.encode(it)) for it in manifest.examples] or built_in
+    return {f"example {n}": input for n, input in enumerate(inputs, 1)}
+
+
 def example_request(label: str, input: Any, manifest: Manifest) -> Request:
     """It has a size, as a job does, so that the time of its prompt can be priced."""
     return Request(label, input, dict(manifest.params), size=len(values.encode(input)))
@@ -21,8 +28,8 @@ def example_request(label: str, input: Any, manifest: Manifest) -> Request:
 
 def warm_up(engine: Metered, manifest: Manifest) -> None:
     """Run the examples, then the first again: that run is warm, and gives the first ETAs."""
-    inputs = [values.decode(values.encode(it)) for it in manifest.examples] or engine.examples
-    requests = [example_request(f"example {n}", it, manifest) for n, it in enumerate(inputs, 1)]
+    inputs = example_inputs(manifest, engine.examples)
+    requests = [example_request(label, input, manifest) for label, input in inputs.items()]
     limit_s = _GENERATOR_WARM_UP_S if engine.continuous else math.inf
     for batch in (requests, requests[:1]):
         for result in run_to_end(engine, batch, limit_s):
